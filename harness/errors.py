@@ -1,13 +1,21 @@
 """Errors that users read: each is shown as its message alone, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 
 class HarnessError(Exception):
     """Something could not be done or judged. A check that finds the engine wrong asserts instead."""
+
+
+class Findings(AssertionError):
+    """A check found several separate faults. A waiver covers one of them, never the rest."""
+
+    def __init__(self, findings: Sequence[str]) -> None:
+        super().__init__("\n".join(findings))
+        self.findings = list(findings)
 
 
 class Place(NamedTuple):

@@ -14,6 +14,9 @@ from harness.backends.rules import Rule
 from harness.errors import Place
 from harness.matrix.case import Case, Layer
 
+# The chip of a run on the emulated device, so that it shares no figure with a real one.
+EMULATED = "emulated"
+
 # Shows the user one line about work under way.
 Progress = Callable[[str], None]
 
@@ -31,6 +34,7 @@ class Options:
     soc: str | None = None
     cold: bool = False
     planning_only: bool = False  # `plan` and `lint`: assume what cannot be detected, and say so
+    emulate: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,8 @@ class Finding:
 class Backend(ABC):
     name: str
     release: Version | None = None  # what `releases:` is held against
-    soc: str | None = None
+    soc: str | None = None  # what `socs:` is held against
+    emulated: bool = False
     warm_start: bool = False  # may be forked from an interpreter that has imported the engine
     stall_seconds: float = 300.0  # without progress, after which a server counts as frozen
     stop_grace_seconds: float = 3.0  # from SIGTERM to SIGKILL
@@ -88,6 +93,11 @@ class Backend(ABC):
     sleep_frees_memory: bool = False  # so a worker's used memory can prove a sleep
     honours_rank_pin: bool = True  # the X-data-parallel-rank header
     wake_refusal: str = ""  # what the engine says when it refuses to wake
+
+    @property
+    def chip(self) -> str | None:
+        """Return the chip that records, baselines and durations are kept under."""
+        return EMULATED if self.emulated else self.soc
 
     # Planning: needs no engine and no card.
 

@@ -17,7 +17,7 @@ class Durations:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._path = cache_folder() / "durations" / f"{backend.name}-{backend.soc or 'any'}.json"
+        self._path = cache_folder() / "durations" / f"{backend.name}-{backend.chip or 'any'}.json"
         self.recorded = self._read()
 
     def seconds(self, case: Case) -> float:

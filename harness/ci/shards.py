@@ -99,7 +99,7 @@ def _durations(cases: Sequence[Case], planner: Planner, earlier: Sequence[Run]) 
     recorded = {
         result.id: result.ended - result.started
         for run in earlier
-        if run.soc == planner.backend.soc
+        if run.soc == planner.backend.chip
         for result in run.cases
         if result.outcome == "passed" and result.started and result.ended and not result.not_run
     }

@@ -31,6 +31,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "files or folders in place of matrices/; repeatable",
     },
     "--backend": {"type": str.lower, "choices": ("ascend", "cpu"), "help": "default: ascend where present"},
+    "--emulate": {"action": "store_true", "help": "run the Ascend backend on the emulated device"},
     "--engine-python": {"type": _path, "metavar": "PATH", "help": "the interpreter that has vLLM"},
     "--release": {"metavar": "VERSION|DIR", "help": "the vllm-ascend release or checkout, if not detected"},
     "--soc": {"type": str.lower, "choices": SOCS, "help": "the chip, if not detected"},
@@ -50,7 +51,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
 }
 
-ENGINE_OPTIONS = ("--backend", "--engine-python", "--release", "--soc")
+ENGINE_OPTIONS = ("--backend", "--emulate", "--engine-python", "--release", "--soc")
 
 
 def declare(add_argument: Callable[..., object], *names: str) -> None:
@@ -71,4 +72,6 @@ def spelled(arguments: argparse.Namespace, *options: str) -> list[str]:
 
 def backend_options(given: argparse.Namespace, *, planning_only: bool = False) -> Options:
     cold = getattr(given, "cold", False)
-    return Options(given.backend, given.engine_python, given.release, given.soc, cold, planning_only)
+    return Options(
+        given.backend, given.engine_python, given.release, given.soc, cold, planning_only, given.emulate
+    )

@@ -25,7 +25,7 @@ def _terms(run: RunState, case: Case) -> Terms:
     return Terms(
         run_folder=run.folder,
         baselines=option.baselines,
-        chip=run.backend.soc or run.backend.name,
+        chip=run.backend.chip or run.backend.name,
         recording=option.record,
         every_item=option.tier == "weekly",
         how_to_record=f"  {command} --record\n  {accept}",

@@ -14,6 +14,7 @@ from harness.plugin.state import case_of, state
 from harness.server.server import Server
 
 MEASURED = pytest.StashKey[dict[str, Any]]()
+NOT_JUDGED = pytest.StashKey[list[str]]()
 SCORES = pytest.StashKey[list[Score]]()
 _SLOT = pytest.StashKey[Slot]()
 
@@ -51,6 +52,12 @@ def progress(request: pytest.FixtureRequest, case: Case) -> Progress:
 def measured(request: pytest.FixtureRequest) -> dict[str, Any]:
     """Figures to keep in the check's record."""
     return request.node.stash.setdefault(MEASURED, {})  # type: ignore[no-any-return]
+
+
+@pytest.fixture
+def not_judged(request: pytest.FixtureRequest) -> list[str]:
+    """Collect what a check could not judge, in a few words each. The verdict names every entry."""
+    return request.node.stash.setdefault(NOT_JUDGED, [])  # type: ignore[no-any-return]
 
 
 @pytest.fixture

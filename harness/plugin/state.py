@@ -97,7 +97,8 @@ class RunState:
         words += config.args if config.args_source is pytest.Config.ArgsSource.ARGS else []
         words += ["--case", case.id]
         words += [f"--matrix={nearby(case.matrix.path)}"] if option.matrix else []
-        for name in ("backend", "engine_python", "release", "soc", "tier", "baselines", "cold", "record"):
+        engine = ("backend", "emulate", "engine_python", "release", "soc")
+        for name in (*engine, "tier", "baselines", "cold", "record"):
             value = getattr(option, name)
             text = str(nearby(value)) if isinstance(value, Path) else value
             if value and text not in ("pr", "fixtures/baselines"):

@@ -12,7 +12,7 @@ def blank_run(planner: Planner, plan: Plan, tier: str) -> Run:
     return Run(
         backend=backend.name,
         release=str(backend.release) if backend.release else None,
-        soc=backend.soc,
+        soc=backend.chip,
         tier=tier,
         started=time.time(),
         cases=[
