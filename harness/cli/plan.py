@@ -14,7 +14,7 @@ from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
 from harness.planning.planner import Plan, Planner
-from harness.secrets import redact
+from harness.secrets import redact, redact_argv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,7 @@ def _as_json(case: Case, seconds: float, backend: Backend) -> dict[str, Any]:
         "id": case.id,
         "cards": case.cards,
         "axes": case.axes,
-        "argv": launch.argv,
+        "argv": redact_argv(launch.argv, launch.env),
         "env": redact(launch.env),
         "expect": case.expect,
         "keywords": case.keywords,
