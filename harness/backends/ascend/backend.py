@@ -21,6 +21,7 @@ from harness.backends.ascend.rules import AscendRules
 from harness.backends.ascend.settings.findings import findings
 from harness.backends.base import Backend, Card, Evidence, Finding, Launch, Options, Progress, Site
 from harness.backends.downloads import fetch_weights
+from harness.backends.fingerprint import describe_code
 from harness.backends.rules import Rule
 from harness.errors import HarnessError
 from harness.matrix.case import Case, Layer
@@ -60,6 +61,8 @@ class AscendBackend(Backend):
                 for name in ("vllm", "torch", "torch_npu", "cann")
                 if (found := versions.get(name))
             }
+            if not self._options.planning_only:
+                described |= describe_code(self._installation.folders)
         return described
 
     def rules(self) -> Sequence[Rule]:

@@ -23,6 +23,7 @@ from harness.backends.command import vllm_launch
 from harness.backends.cpu import install
 from harness.backends.cpu.generated import generated_model
 from harness.backends.downloads import fetch_weights
+from harness.backends.fingerprint import describe_code, find_packages
 from harness.backends.lint.vllm import lint_vllm
 from harness.backends.rules import Kind, Objection, Rule
 from harness.files import cache_folder
@@ -75,10 +76,15 @@ class CpuBackend(Backend):
     def __init__(self, options: Options) -> None:
         self.warm_start = not options.cold
         self._given_python = options.engine_python
+        self._planning_only = options.planning_only
         self.cases_at_once = len(os.sched_getaffinity(0))
 
     def describe(self) -> dict[str, str]:
-        return install.versions(self.engine_python)
+        described = install.versions(self.engine_python)
+        if not self._planning_only:
+            env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+            described |= describe_code(find_packages(self.engine_python, "vllm", "torch", env=env))
+        return described
 
     def rules(self) -> Sequence[Rule]:
         return (
