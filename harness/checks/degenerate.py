@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from harness.checks.verdict import require
-
 # How many more of the samples than the reference's may be of one kind. In bf16 a healthy server's
 # answers part from the reference's, and a few then fall either way.
 _SLACK = 1 / 3
@@ -30,15 +28,22 @@ _KINDS: dict[str, Callable[[Sample], object]] = {
 }
 
 
-def require_sound(samples: Sequence[Sample], reference: Sequence[Sample], where: str) -> dict[str, str]:
-    """Both answer the same prompts. Returns the counts, for the record."""
+def count_unsound(samples: Sequence[Sample], reference: Sequence[Sample]) -> dict[str, str]:
+    """Return the count of each kind beside the reference's, in words. Both answer the same prompts."""
     counts = {}
     for kind, matches in _KINDS.items():
-        seen, expected = list(filter(matches, samples)), len(list(filter(matches, reference)))
-        texts = [sample.text for sample in seen[:3]]
-        counts[kind] = f"{len(seen)} of {len(samples)}; the reference has {expected}"
-        require(
-            len(seen) - expected <= _SLACK * len(samples),
-            f"Too many answers under load{where} are {kind}: {counts[kind]}. They read {texts}.",
-        )
+        seen = list(filter(matches, samples))
+        expected = list(filter(matches, reference))
+        counts[kind] = f"{len(seen)} of {len(samples)}; the reference has {len(expected)}"
     return counts
+
+
+def find_excess(samples: Sequence[Sample], reference: Sequence[Sample]) -> str:
+    """Return words for the first kind that is much more common than in the reference, or ""."""
+    counts = count_unsound(samples, reference)
+    for kind, matches in _KINDS.items():
+        seen = list(filter(matches, samples))
+        expected = list(filter(matches, reference))
+        if len(seen) - len(expected) > _SLACK * len(samples):
+            return f"{kind}: {counts[kind]}. They read {[sample.text for sample in seen[:3]]}"
+    return ""

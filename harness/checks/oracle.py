@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.checks.client import Answer, Client, Rank
-from harness.checks.tolerance import Gap, believed_noise
+from harness.checks.tolerance import Gap, believed_noise, noise_range
 from harness.checks.verdict import require
 from harness.server.server import Server
 
@@ -21,7 +21,9 @@ class Oracle:
         """``noise`` is what the reference measured, if there is one."""
         has_experts = any(worker["experts"] for worker in server.workers or server.evidence())
         return cls(
-            believed_noise(server.case, noise), measured, has_experts and server.case.dtype != "float32"
+            believed_noise(noise_range(server.case), noise),
+            measured,
+            has_experts and server.case.dtype != "float32",
         )
 
     def gap(self, seen: Sequence[float], expected: Sequence[float]) -> Gap:

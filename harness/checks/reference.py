@@ -6,9 +6,10 @@ from typing import Final, Literal
 from pydantic import BaseModel, ValidationError
 
 from harness.checks.client import LONGEST_FORCED_PASS
-from harness.checks.degenerate import require_sound
+from harness.checks.degenerate import count_unsound, find_excess
 from harness.checks.oracle import Oracle, on_rank
 from harness.checks.tolerance import Gap
+from harness.checks.verdict import require
 from harness.checks.workloads import SAMPLES, Workloads
 from harness.errors import HarnessError
 from harness.files import write_atomically
@@ -33,6 +34,10 @@ class Reference(BaseModel):
     tokens: list[int]  # of the document
     logprobs: dict[int, float]  # by position
     samples: list[Sample]  # greedy answers to the first openings
+    # Only in recorded references, and not in those that release 0.1.0 recorded.
+    emulated: bool = False
+    noise_range: tuple[float, float] | None = None  # the model's floor and ceiling
+    reroutes: bool = False
 
     @classmethod
     def load(cls, path: Path) -> "Reference":
@@ -70,22 +75,33 @@ def measure_reference(workloads: Workloads, source: str) -> Reference:
     )
 
 
-def check_logprobs(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
-    positions = [position for position in reference.logprobs if position < len(workloads.document)]
-    seen, expected = workloads.score_document(positions), [reference.logprobs[one] for one in positions]
-    subject, against = "the document" + on_rank(workloads.ranks[0]), f"the reference ({reference.source})"
-    oracle.measured.update({"reference": reference.source, "noise": oracle.noise})
+def compare_document(oracle: Oracle, seen: dict[int, float], expected: dict[int, float]) -> tuple[Gap, str]:
+    """Return the first gap beyond noise and what to suspect, or else the gap over all shared positions."""
+    positions = [position for position in expected if position in seen]
+
+    def gap_at(some: list[int]) -> Gap:
+        return oracle.gap([seen[one] for one in some], [expected[one] for one in some])
 
     everywhere = "They differ from the start, so suspect the weights, their layout or sharding, or a kernel."
     for start in range(0, len(positions), _WINDOW):
-        gap = oracle.gap(seen[start : start + _WINDOW], expected[start : start + _WINDOW])
+        gap = gap_at(positions[start : start + _WINDOW])
         if not gap.within_noise:
             later = f"They agree up to position {positions[start]}, so suspect what depends on length."
-            oracle.require_close(gap, subject, against, later if start else everywhere)
-    oracle.require_close(oracle.gap(seen, expected), subject, against, everywhere)
+            return gap, later if start else everywhere
+    return gap_at(positions), everywhere
+
+
+def check_logprobs(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
+    positions = [position for position in reference.logprobs if position < len(workloads.document)]
+    seen = dict(zip(positions, workloads.score_document(positions), strict=True))
+    oracle.measured.update({"reference": reference.source, "noise": oracle.noise})
+    gap, advice = compare_document(oracle, seen, reference.logprobs)
+    subject = "the document" + on_rank(workloads.ranks[0])
+    oracle.require_close(gap, subject, f"the reference ({reference.source})", advice)
 
 
 def check_samples(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
     for rank, answers in zip(workloads.ranks, workloads.load, strict=True):
-        counts = require_sound(answers[:SAMPLES], reference.samples, on_rank(rank))
-        oracle.measured["answers" + on_rank(rank)] = counts
+        oracle.measured["answers" + on_rank(rank)] = count_unsound(answers[:SAMPLES], reference.samples)
+        excess = find_excess(answers[:SAMPLES], reference.samples)
+        require(not excess, f"Too many answers under load{on_rank(rank)} are {excess}.")

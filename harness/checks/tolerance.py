@@ -59,8 +59,13 @@ class Gap:
         )
 
 
-def believed_noise(case: Case, measured: float | None) -> float:
-    """With nothing measured, the ceiling."""
+def noise_range(case: Case) -> tuple[float, float]:
+    """Return the least and the most noise that is believed of the case's model."""
     floor, ceiling = NOISE_RANGE[case.dtype]
-    ceiling = case.model.noise_ceiling or ceiling
+    return floor, case.model.noise_ceiling or ceiling
+
+
+def believed_noise(limits: tuple[float, float], measured: float | None) -> float:
+    """Return the measured noise kept within its limits, or the ceiling if nothing was measured."""
+    floor, ceiling = limits
     return ceiling if measured is None else min(ceiling, max(measured, floor))

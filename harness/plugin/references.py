@@ -57,7 +57,9 @@ def reference(request: pytest.FixtureRequest, case: Case, workloads: Workloads, 
     if recording:
         stack = ", ".join(f"{name} {version}" for name, version in run.backend.describe().items())
         own = measure_reference(workloads, f"recorded from {case.id} on {stack}")
-        recorded.offer(case, own, run.case_folder(case))
+        recorded.offer(
+            case, own, run.case_folder(case), emulated=run.backend.emulated, reroutes=oracle.reroutes
+        )
     if isinstance(found, str):
         if recording:
             pytest.skip("recorded the first reference; `npu-matrix baseline accept` keeps it")
@@ -90,7 +92,11 @@ def _find(run: RunState, case: Case, lease: Lease) -> Reference | str:
 
 def _recorded(run: RunState, case: Case) -> Reference | None:
     """A run that records is about to replace it."""
-    return None if run.config.option.record else recorded.find(case, run.config.option.baselines)
+    return (
+        None
+        if run.config.option.record
+        else recorded.find(case, run.config.option.baselines, emulated=run.backend.emulated)
+    )
 
 
 def _host(run: RunState, case: Case) -> HostReference:

@@ -7,7 +7,7 @@ import pytest
 from harness.checks import consistency
 from harness.checks.client import LONGEST_FORCED_PASS, Answer, Client
 from harness.checks.reference import check_logprobs, check_samples, measure_reference
-from harness.checks.tolerance import Gap, believed_noise
+from harness.checks.tolerance import Gap, believed_noise, noise_range
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from tests.checks.toy import ToyServer
@@ -96,9 +96,14 @@ def test_nonsense_fails_unless_the_reference_talks_it_too(character, kind):
 
 def test_a_broken_server_cannot_raise_its_own_tolerance():
     case = SimpleNamespace(dtype="bfloat16", model=SimpleNamespace(noise_ceiling=None))
-    assert [believed_noise(case, noise) for noise in (0, 0.05, 3, None)] == [0.02, 0.05, 0.12, 0.12]
+    assert [believed_noise(noise_range(case), noise) for noise in (0, 0.05, 3, None)] == [
+        0.02,
+        0.05,
+        0.12,
+        0.12,
+    ]
     case.model.noise_ceiling = 0.3
-    assert believed_noise(case, 3) == 0.3
+    assert believed_noise(noise_range(case), 3) == 0.3
 
 
 @pytest.mark.parametrize("odd", [-9.0, float("nan")])

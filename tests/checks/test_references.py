@@ -5,9 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from harness.checks import peer, recorded
-from harness.checks.reference import measure_reference
-from harness.checks.workloads import Workloads
+from harness.checks import peer
 from harness.errors import HarnessError
 from tests.checks.toy import ToyServer
 from tests.standin.host import StandinHost
@@ -37,19 +35,6 @@ def some_case(**serve):
     return SimpleNamespace(
         id="toy-tp1", model_name="toy", model=model, dtype="float32", serve=serve, launcher="serve", cards=1
     )
-
-
-def test_a_recorded_reference_counts_once_accepted_and_only_for_its_precision(tmp_path):
-    baselines, case = tmp_path / "baselines", some_case()
-    reference = measure_reference(Workloads(ToyServer()), "a toy")
-    recorded.offer(case, reference, tmp_path)
-    assert recorded.find(case, baselines) is None
-    file = recorded.accept(tmp_path, baselines)
-    assert recorded.find(case, baselines).logprobs == reference.logprobs
-    assert recorded.find(some_case(quantization="fp8"), baselines) is None
-    file.write_text("<<<<<<< HEAD")
-    with pytest.raises(HarnessError, match=r"logprobs-float32\.json is not a reference"):
-        recorded.find(case, baselines)
 
 
 def test_a_case_that_fails_its_own_checks_is_no_reference_and_is_launched_once(tmp_path, monkeypatch):

@@ -92,3 +92,11 @@ class ToyServer:
 
 def _hash(tokens):
     return zlib.crc32(json.dumps(tokens).encode())
+
+
+def toy_case(dtype="float32", quantization=None, generated=None, **serve):
+    model = SimpleNamespace(quantization=quantization, noise_ceiling=None, generated=generated)
+    facts = {"id": "toy-tp1", "model_name": "toy", "launcher": "serve", "cards": 1, "sleep": 0, "env": {}}
+    return SimpleNamespace(
+        model=model, dtype=dtype, serve=serve, additional_config={}, parallel=Parallel(), **facts
+    )
