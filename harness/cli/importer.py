@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from harness.ci.importer.importing import Report, import_files
+from harness.importer.importing import Report, import_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

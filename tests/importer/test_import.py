@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.ci.importer.text import matrix_text
 from harness.cli.main import main
 from harness.documents import read_document
+from harness.importer.writer import matrix_text
 from tests.importer.conftest import RELEASE
 
 CASES = Path(__file__).with_name("cases")

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.ci.importer.point import Refusal
+from harness.importer.cases import CannotImport
 from harness.matrix.settings import Settings, merge
 
 _SHORT = {
@@ -56,7 +56,7 @@ def read_serve(written: dict[str, Any]) -> dict[str, Any]:
     try:
         return Settings(serve=written).serve
     except ValidationError as invalid:
-        raise Refusal(invalid.errors()[0]["msg"].rstrip(".")) from None
+        raise CannotImport(invalid.errors()[0]["msg"].rstrip(".")) from None
 
 
 def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -66,12 +66,12 @@ def _flags(words: Sequence[str]) -> list[tuple[str, list[str]]]:
             flag, equals, value = word.partition("=")
             name, dot, nested = flag.strip().partition(".")
             if not _SHORT.get(name, name).startswith("--") or nested.endswith("+"):
-                raise Refusal(f"{flag} is a short form that the importer does not know; spell it out")
+                raise CannotImport(f"{flag} is a short form that the importer does not know; spell it out")
             flags.append((_SHORT.get(name, name) + dot + nested, [value] if equals else []))
         elif flags:
             flags[-1][1].append(word)
         else:
-            raise Refusal(f"'{word}' in the command belongs to no option")
+            raise CannotImport(f"'{word}' in the command belongs to no option")
     return flags
 
 
@@ -79,5 +79,5 @@ def _read_option(flag: str, values: list[str]) -> tuple[str, Any]:
     read = [read_serve({flag: value}).popitem() for value in values or ["true"]]
     name, first = read[0]
     if values and isinstance(first, bool):
-        raise Refusal(f"in a matrix, '{flag} {values[0]}' would be a switch without its value")
+        raise CannotImport(f"in a matrix, '{flag} {values[0]}' would be a switch without its value")
     return name, [value for _, value in read] if read[1:] else first

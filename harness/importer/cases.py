@@ -1,4 +1,4 @@
-"""An upstream launch as a point of a matrix: its axis values, and the settings that are left."""
+"""An upstream launch as a case of a matrix: its axis values, and the settings that are left."""
 
 import re
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ _UNSUPPORTED_OPTIONS = {
 UNSTATED: dict[str, str | int] = {"parallel": "tp1", "graph": "default", "sleep": 0, "nz": 1}
 
 
-class Refusal(Exception):
+class CannotImport(Exception):
     """A case or a file that no matrix can express. The message is the reason."""
 
 
@@ -43,7 +43,7 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass
-class Point:
+class ImportedCase:
     name: str  # upstream's, of the case
     model: Checkpoint
     axes: dict[str, str | int]  # those that the case states
@@ -52,26 +52,28 @@ class Point:
     tasks: list[dict[str, Any]] = field(default_factory=list)
 
 
-def point_from(name: str, model: str, options: dict[str, Any], variables: dict[str, str]) -> Point:
+def case_from_options(
+    name: str, model: str, options: dict[str, Any], variables: dict[str, str]
+) -> ImportedCase:
     for option, feature in _UNSUPPORTED_OPTIONS.items():
         if option in options:
-            raise Refusal(f"{feature} (--{option}) is not supported")
+            raise CannotImport(f"{feature} (--{option}) is not supported")
     serve = {key: value for key, value in options.items() if key not in _PLACEMENT}
     env = {key: value for key, value in variables.items() if key not in _PLACEMENT}
     config = _take_object(serve, "additional-config")
     checkpoint = Checkpoint(model, _take_quantization(model, serve), env.pop(_MODELSCOPE, None))
-    point = Point(name, checkpoint, {}, {"serve": serve, "additional_config": config, "env": env}, [])
-    _take_parallel(point, serve)
-    _take_graph(point, serve, config)
-    _take_nz(point, config, env)
+    case = ImportedCase(name, checkpoint, {}, {"serve": serve, "additional_config": config, "env": env}, [])
+    _take_parallel(case, serve)
+    _take_graph(case, serve, config)
+    _take_nz(case, config, env)
     if serve.pop("enable-sleep-mode", False):
-        _choose_sleep(point)
+        _choose_sleep(case)
     if env.get("VLLM_SERVER_DEV_MODE") == "1":  # as on every launch
         del env["VLLM_SERVER_DEV_MODE"]
     for (section, key, *nested), owner in OWNED.items():
-        if not nested and point.settings[str(section)].pop(str(key), None) is not None:
-            point.notes.append(f"{key} is left out: it is set by {owner}")
-    return point
+        if not nested and case.settings[str(section)].pop(str(key), None) is not None:
+            case.notes.append(f"{key} is left out: it is set by {owner}")
+    return case
 
 
 def _take_quantization(source: str, serve: dict[str, Any]) -> str | None:
@@ -86,7 +88,7 @@ def _take_quantization(source: str, serve: dict[str, Any]) -> str | None:
 def _take_object(settings: dict[str, Any], key: str) -> dict[str, Any]:
     value = settings.pop(key, {})
     if not isinstance(value, dict):
-        raise Refusal(f"{key} is not a JSON object")
+        raise CannotImport(f"{key} is not a JSON object")
     return dict(value)
 
 
@@ -98,50 +100,50 @@ def _take_nested(settings: dict[str, Any], key: str, inner: str) -> Any:
     return value
 
 
-def _take_parallel(point: Point, serve: dict[str, Any]) -> None:
+def _take_parallel(case: ImportedCase, serve: dict[str, Any]) -> None:
     if serve.get("prefill-context-parallel-size", 1) != 1:
-        raise Refusal("prefill context parallelism takes more cards than a layout (DP x TP x PP) counts")
+        raise CannotImport("prefill context parallelism takes more cards than a layout (DP x TP x PP) counts")
     sizes = [serve.pop(f"{kind}-parallel-size", 1) for kind in ("data", "tensor", "pipeline")]
     if not all(type(size) is int and size > 0 for size in sizes):
-        raise Refusal(f"the DP, TP and PP sizes are {sizes}, and each must be a whole number above 0")
+        raise CannotImport(f"the DP, TP and PP sizes are {sizes}, and each must be a whole number above 0")
     dp, tp, pp = sizes
     ep = bool(serve.pop("enable-expert-parallel", False))
     if ep and dp * tp == 1:
-        point.notes.append("enable-expert-parallel is left out: with DP 1 and TP 1 it changes nothing")
-    point.axes["parallel"] = str(Parallel(dp, tp, pp, ep and dp * tp > 1))
+        case.notes.append("enable-expert-parallel is left out: with DP 1 and TP 1 it changes nothing")
+    case.axes["parallel"] = str(Parallel(dp, tp, pp, ep and dp * tp > 1))
 
 
-def _take_graph(point: Point, serve: dict[str, Any], config: dict[str, Any]) -> None:
+def _take_graph(case: ImportedCase, serve: dict[str, Any], config: dict[str, Any]) -> None:
     eager = serve.pop("enforce-eager", False)
     ge = _take_nested(config, "torchair_graph_config", "enabled")
     mode = _take_nested(serve, "compilation-config", "cudagraph_mode")
     if ge is False or (ge and eager):
         why = "with --enforce-eager, a release either rejects or ignores it" if ge else "false is its default"
-        point.notes.append(f"torchair_graph_config.enabled is left out: {why}")
+        case.notes.append(f"torchair_graph_config.enabled is left out: {why}")
     if eager or ge:
-        point.axes["graph"] = "eager" if eager else "ge"
+        case.axes["graph"] = "eager" if eager else "ge"
         if mode is not None:
-            point.notes.append(f"cudagraph_mode {mode} is left out: {point.axes['graph']} mode overrides it")
+            case.notes.append(f"cudagraph_mode {mode} is left out: {case.axes['graph']} mode overrides it")
     elif mode is not None:
         if str(mode).upper() not in _GRAPHS:
-            raise Refusal(f"cudagraph_mode {mode} without --enforce-eager is no value of the graph axis")
-        point.axes["graph"] = _GRAPHS[mode.upper()]
+            raise CannotImport(f"cudagraph_mode {mode} without --enforce-eager is no value of the graph axis")
+        case.axes["graph"] = _GRAPHS[mode.upper()]
 
 
-def _take_nz(point: Point, config: dict[str, Any], env: dict[str, str]) -> None:
+def _take_nz(case: ImportedCase, config: dict[str, Any], env: dict[str, str]) -> None:
     key, variable = config.pop("weight_nz_mode", None), env.pop("VLLM_ASCEND_ENABLE_NZ", None)
     mode = variable if key is None else str(int(key) if isinstance(key, bool) else key)
     if mode is None:
         return
     if mode not in ("0", "1", "2"):
-        raise Refusal(f"the NZ mode is {mode}, not 0, 1 or 2")
+        raise CannotImport(f"the NZ mode is {mode}, not 0, 1 or 2")
     if variable not in (None, mode):
-        point.notes.append(f"VLLM_ASCEND_ENABLE_NZ={variable} is left out: weight_nz_mode overrides it")
-    point.axes["nz"] = int(mode)
+        case.notes.append(f"VLLM_ASCEND_ENABLE_NZ={variable} is left out: weight_nz_mode overrides it")
+    case.axes["nz"] = int(mode)
 
 
-def _choose_sleep(point: Point) -> None:
-    if point.axes.setdefault("nz", 0):
-        raise Refusal("sleep mode with NZ on: a sleep case must wake, which the engine would refuse")
-    point.axes["sleep"] = 1
-    point.notes.append("--enable-sleep-mode names no level: it became `sleep: 1`, with NZ off to wake")
+def _choose_sleep(case: ImportedCase) -> None:
+    if case.axes.setdefault("nz", 0):
+        raise CannotImport("sleep mode with NZ on: a sleep case must wake, which the engine would refuse")
+    case.axes["sleep"] = 1
+    case.notes.append("--enable-sleep-mode names no level: it became `sleep: 1`, with NZ off to wake")

@@ -1,1 +1,0 @@
-"""Converts vllm-ascend's case files into matrices: read, split into points, arrange, write."""

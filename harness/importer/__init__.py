@@ -1,0 +1,1 @@
+"""Converts vllm-ascend's case files into matrices: read, split into cases, arrange, write."""

@@ -1,0 +1,187 @@
+"""Builds one matrix from a file's imported cases, and writes it as YAML."""
+
+import io
+import json
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Container, Iterable
+from pathlib import PurePath
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from harness.documents import Unquoted, typed
+from harness.importer.cases import UNSTATED, Checkpoint, ImportedCase
+from harness.matrix.labels import token
+
+_LABEL_WORDS = 4
+
+Labels = dict[str, str | int]
+
+
+def build_matrix(name: str, cases: list[ImportedCase]) -> tuple[dict[str, Any], list[Labels]]:
+    """The matrix as its file holds it, and each case's place in it."""
+    models = _model_names(cases)
+    stated = [axis for axis in UNSTATED if any(axis in case.axes for case in cases)]
+    rows: list[Labels] = [
+        {"model": models[case.model], **{axis: case.axes.get(axis, UNSTATED[axis]) for axis in stated}}
+        for case in cases
+    ]
+    shared = _shared([case.settings for case in cases])
+    own = [_without_empty(_not_shared(case.settings, shared)) for case in cases]
+    settings_axis = next((axis for axis in stated if _decides(axis, rows, own)), None)
+    if settings_axis is None:
+        settings_axis = "variant"
+        for row, label in zip(rows, _variant_labels(cases, own), strict=True):
+            row[settings_axis] = label
+    axes: dict[str, Any] = {axis: list(dict.fromkeys(row[axis] for row in rows)) for axis in rows[0]}
+    distinct = list({tuple(row.values()): row for row in rows}.values())
+    matrix: dict[str, Any] = {"backend": "ascend", "name": name, "axes": axes}
+    if len(distinct) < math.prod(map(len, axes.values())):
+        varying = [axis for axis in axes if axes[axis][1:]]
+        matrix |= {"cover": "none", "include": [{axis: row[axis] for axis in varying} for row in distinct]}
+    elif sum(len(labels) > 1 for labels in axes.values()) > 1:
+        matrix["cover"] = "all"
+    if any(own):
+        axes[settings_axis] = {row[settings_axis]: settings for row, settings in zip(rows, own, strict=True)}
+    matrix["models"] = {
+        models[case.model]: _without_empty({**case.model.entry(), "tasks": case.tasks}) for case in cases
+    }
+    return matrix | _without_empty(shared), rows
+
+
+def _model_names(cases: list[ImportedCase]) -> dict[Checkpoint, str]:
+    models = list(dict.fromkeys(case.model for case in cases))
+    return dict(zip(models, distinct([PurePath(model.source).name for model in models]), strict=True))
+
+
+def _shared(settings: list[dict[str, Any]]) -> dict[str, Any]:
+    """For each key that all of them have, the usual value. The others override it."""
+    shared = {}
+    for key in settings[0]:
+        values = [each[key] for each in settings if key in each]
+        objects = [value for value in values if isinstance(value, dict)]
+        if len(objects) == len(settings):
+            if (common := _shared(objects)) or not any(objects):
+                shared[key] = common
+        elif len(values) == len(settings) and not objects:
+            usual, count = Counter(map(_as_json, values)).most_common(1)[0]
+            if count >= min(2, len(settings)):
+                shared[key] = json.loads(usual)
+    return shared
+
+
+def _not_shared(settings: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    rest: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key in shared and isinstance(value, dict):
+            rest |= _without_empty({key: _not_shared(value, shared[key])})
+        elif key not in shared or _as_json(value) != _as_json(shared[key]):
+            rest[key] = value
+    return rest
+
+
+def _decides(axis: str, rows: list[Labels], own: list[dict[str, Any]]) -> bool:
+    """Whether cases with the same value on this axis have the same settings, so it can carry them."""
+    pairs = {(row[axis], _as_json(settings)) for row, settings in zip(rows, own, strict=True)}
+    return len(pairs) == len({row[axis] for row in rows})
+
+
+def _variant_labels(cases: list[ImportedCase], own: list[dict[str, Any]]) -> list[str]:
+    """Each set of settings is named by the first words that tell its first case from the others."""
+    common = set.intersection(*(set(token(case.name).split("_")) for case in cases))
+    names: dict[str, str] = {}
+    for case, settings in zip(cases, own, strict=True):
+        known = common | set(token(case.model.source).split("_"))
+        words = [word for word in token(case.name).split("_") if word not in known]
+        names.setdefault(_as_json(settings), "_".join(words[:_LABEL_WORDS]) if settings else "plain")
+    labels = dict(zip(names, distinct(names.values()), strict=True))
+    return [labels[_as_json(settings)] for settings in own]
+
+
+def distinct(names: Iterable[str], reserved: Container[str] = ()) -> list[str]:
+    """The names, numbered where need be so that they differ in a case ID too."""
+    labels: dict[str, str] = {}
+    for name in names:
+        label = first = name.lower() if token(name) else "plain"
+        number = 1
+        while token(label) in labels or token(label) in reserved:
+            number += 1
+            label = f"{first}_{number}"
+        labels[token(label)] = label
+    return list(labels.values())
+
+
+def _as_json(value: Any) -> str:
+    """For comparing values: in Python, 1 equals true."""
+    return json.dumps(value, sort_keys=True)
+
+
+def _without_empty(sections: dict[str, Any]) -> dict[str, Any]:
+    return {name: section for name, section in sections.items() if section}
+
+
+_WIDTH = 110
+_SHORT = 80  # the most characters that a nested mapping may have on one line
+_BLOCKS = ("axes", "include", "models", "serve", "additional_config", "env", "tasks")
+_SYNTAX = re.compile(r"^[?:]|:\?")  # ruamel leaves these bare inside [] and {}, where they are syntax
+
+
+def matrix_text(matrix: dict[str, Any], source: str, notes: list[str]) -> str:
+    lines = _comment(f"Imported from {source}.{' Not carried over:' if notes else ''}", "# ", "# ")
+    for note in notes:
+        lines += _comment(note, "# - ", "#   ")
+    yaml = YAML()
+    yaml.width = 100_000  # never fold a value
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    body = io.StringIO()
+    axes = {axis: _lone(values) for axis, values in matrix["axes"].items()}
+    yaml.dump(
+        CommentedMap((key, _styled(key, value)) for key, value in (matrix | {"axes": axes}).items()), body
+    )
+    return "\n".join([*lines, body.getvalue()])
+
+
+def _comment(text: str, first: str, later: str) -> list[str]:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return textwrap.wrap(
+        printable, _WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
+    )
+
+
+def _lone(values: Any) -> Any:
+    return values[0] if isinstance(values, list) and len(values) == 1 else values
+
+
+def _styled(key: object, value: Any) -> Any:
+    styled: CommentedMap | CommentedSeq
+    if key == "env" and isinstance(value, dict):
+        # A variable is text whether or not it is quoted.
+        value = {name: _bare(text) for name, text in value.items()}
+    if isinstance(value, dict):
+        styled = CommentedMap((_text(name), _styled(name, item)) for name, item in value.items())
+        inline = key not in _BLOCKS and not value.keys() & _BLOCKS and len(str(value)) <= _SHORT
+    elif isinstance(value, list):
+        styled = CommentedSeq(_styled(None, item) for item in value)
+        inline = not any(isinstance(item, dict) for item in value)
+    elif isinstance(value, str) and (not isinstance(typed(Unquoted(value)), str) or value.lower() == "null"):
+        return DoubleQuotedScalarString(value)
+    else:
+        return _text(value) if isinstance(value, str) else value
+    if inline:
+        styled.fa.set_flow_style()
+    return styled
+
+
+def _text(text: str) -> str:
+    return DoubleQuotedScalarString(text) if _SYNTAX.search(text) else str(text)
+
+
+def _bare(text: Any) -> Any:
+    """A number or boolean in place of text that it spells exactly, so that it is written without quotes."""
+    value = typed(Unquoted(text)) if isinstance(text, str) else text
+    return value if json.dumps(value) == text else text
