@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.accuracy.baselines import baselines_on_any_chip
 from harness.accuracy.gate import smallest_drop
-from harness.backends.base import Finding
+from harness.lint.finding import Finding
 from harness.matrix.case import Matrix
 from harness.matrix.tasks import Task
 

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from harness.backends.node import Node
 from harness.backends.rules import Rule
-from harness.errors import Place
+from harness.lint.finding import Finding
 from harness.matrix.case import Case, Layer
 
 # The chip of a run on the emulated device, so that it shares no figure with a real one.
@@ -70,15 +70,6 @@ class Launch:
     argv: tuple[str, ...]  # begins "vllm", "serve"; the server runs it with the engine's interpreter
     env: Mapping[str, str]  # over the inherited environment
     unset: tuple[str, ...] = ()  # inherited variables that would defeat the case
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A setting that does nothing, or not what it says."""
-
-    place: Place
-    key: str
-    message: str
 
 
 class Backend(ABC):

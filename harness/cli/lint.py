@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.accuracy import lint as accuracy
-from harness.backends.base import Backend, Finding
+from harness.backends.base import Backend
 from harness.backends.detect import open_backend
 from harness.errors import InputError, counted
+from harness.lint.files import findings_in
+from harness.lint.finding import Finding
 from harness.matrix.case import Matrix
 from harness.matrix.loading import matrix_files, read_matrix
-from harness.planning.lint import findings_in
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
 from harness.planning.planner import Planner
 

@@ -5,8 +5,8 @@ import json
 import sys
 
 from harness.backends.cpu import install
-from harness.backends.lint.vllm import lint_vllm
 from harness.errors import HarnessError
+from harness.lint.settings.linter import lint_vllm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

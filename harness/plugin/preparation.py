@@ -7,8 +7,8 @@ from collections.abc import Generator
 import pytest
 
 from harness.errors import HarnessError, counted
+from harness.lint.files import findings_by_case
 from harness.matrix.catalog import confirm_dtype
-from harness.planning.lint import findings_by_case
 from harness.plugin.state import RunState, state
 
 

@@ -11,7 +11,6 @@ import pytest
 from harness.backends.ascend.launch import NZ_VARIABLE
 from harness.backends.ascend.proof import converts
 from harness.backends.ascend.release import CUDAGRAPH_MODES
-from harness.backends.ascend.settings.findings import findings
 from harness.files import ENGINE_PATH
 
 pytestmark = pytest.mark.contract

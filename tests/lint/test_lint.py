@@ -6,8 +6,8 @@ import pytest
 from harness.backends.base import Options
 from harness.backends.detect import open_backend
 from harness.cli.main import main
+from harness.lint.files import findings_by_case
 from harness.matrix.loading import read_matrix
-from harness.planning.lint import findings_by_case
 from harness.planning.planner import Planner
 
 HEAD = "backend: ascend\nmodels: {toy: {source: org/toy}}\naxes:\n  model: [toy]\n"

@@ -10,12 +10,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.tokens import ScalarToken
 
 from harness.backends.ascend.release import named_release
-from harness.backends.ascend.settings.findings import findings
-from harness.backends.ascend.settings.snapshots import shipped
 from harness.backends.cpu.install import installed_python
-from harness.backends.lint.scan import scan
-from harness.backends.lint.vllm import lint_vllm
 from harness.documents import Document
+from harness.lint.settings.ascend import lint_ascend
+from harness.lint.settings.linter import lint_vllm
+from harness.lint.settings.scan import scan
+from harness.lint.settings.snapshots import shipped
 from harness.matrix.case import Layer
 from harness.matrix.limits import Limited
 from tests.contract.sources import RELEASES, source_of
@@ -42,7 +42,9 @@ def upstream_layers(samples):
 
 def flagged(layers, release):
     return {
-        finding.key for found in findings(layers, Version(release), None, None).values() for finding in found
+        finding.key
+        for found in lint_ascend(layers, Version(release), None, None).values()
+        for finding in found
     }
 
 

@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
-from harness.backends.lint.scan import known_settings, scan
 from harness.errors import HarnessError
+from harness.lint.settings.scan import known_settings, scan
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from harness.backends.ascend.release import knowledge
-from harness.backends.ascend.settings.snapshots import shipped
+from harness.lint.settings.snapshots import shipped
 
 
 def install_stack(folder, release):

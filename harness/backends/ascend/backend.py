@@ -18,12 +18,13 @@ from harness.backends.ascend.launch import ascend_launch
 from harness.backends.ascend.modelscope import fetch_from_modelscope
 from harness.backends.ascend.release import Release, knowledge, named_release
 from harness.backends.ascend.rules import AscendRules
-from harness.backends.ascend.settings.findings import findings
-from harness.backends.base import Backend, Card, Evidence, Finding, Launch, Options, Progress, Site
+from harness.backends.base import Backend, Card, Evidence, Launch, Options, Progress, Site
 from harness.backends.downloads import fetch_weights
 from harness.backends.fingerprint import describe_code
 from harness.backends.rules import Rule
 from harness.errors import HarnessError
+from harness.lint.finding import Finding
+from harness.lint.settings.ascend import lint_ascend
 from harness.matrix.case import Case, Layer
 
 
@@ -77,7 +78,7 @@ class AscendBackend(Backend):
         return ascend_launch(case, site, self._release, self.soc, chips)
 
     def lint(self, layers: Sequence[Layer]) -> dict[Layer, list[Finding]]:
-        return findings(layers, self._release.version, self._release.plugin, self._release.vllm)
+        return lint_ascend(layers, self._release.version, self._release.plugin, self._release.vllm)
 
     def estimate_seconds(self, case: Case) -> float:
         loading = 2 * (case.model.weights_gib or 20)

@@ -8,25 +8,16 @@ from typing import Any
 
 import psutil
 
-from harness.backends.base import (
-    Backend,
-    Card,
-    Evidence,
-    Finding,
-    Launch,
-    Options,
-    Progress,
-    Site,
-    worker_name,
-)
+from harness.backends.base import Backend, Card, Evidence, Launch, Options, Progress, Site, worker_name
 from harness.backends.command import vllm_launch
 from harness.backends.cpu import install
 from harness.backends.cpu.generated import generated_model
 from harness.backends.downloads import fetch_weights
 from harness.backends.fingerprint import describe_code, find_packages
-from harness.backends.lint.vllm import lint_vllm
 from harness.backends.rules import Kind, Objection, Rule
 from harness.files import cache_folder
+from harness.lint.finding import Finding
+from harness.lint.settings.linter import lint_vllm
 from harness.matrix.case import Case, Layer
 from harness.matrix.models import Model
 from harness.matrix.parallel import Parallel

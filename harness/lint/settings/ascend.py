@@ -5,12 +5,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from harness.backends.ascend.settings.snapshots import shipped
-from harness.backends.base import Finding
-from harness.backends.lint.config_keys import ROOT, Keys
-from harness.backends.lint.linter import Linter
-from harness.backends.lint.scan import Known, known_settings
 from harness.errors import HarnessError
+from harness.lint.finding import Finding
+from harness.lint.settings.config_keys import ROOT, Keys
+from harness.lint.settings.linter import Linter
+from harness.lint.settings.scan import Known, known_settings
+from harness.lint.settings.snapshots import shipped
 from harness.matrix.case import Layer
 
 # Each line holds the names that one setting has had: variables in capitals, the rest `additional_config`
@@ -36,7 +36,7 @@ _SYNONYMS = """
 """
 
 
-def findings(
+def lint_ascend(
     layers: Sequence[Layer], release: Version, plugin: Path | None, vllm: Path | None
 ) -> dict[Layer, list[Finding]]:
     """``plugin`` and ``vllm`` are the folders of the two packages, if they are installed or checked out."""

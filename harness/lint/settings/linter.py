@@ -1,19 +1,21 @@
-"""Holds the settings of a matrix against those that an engine reads."""
+"""Compares the settings of a matrix with those that an engine reads."""
 
 import difflib
 import re
+import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from harness.backends.base import Finding
-from harness.backends.lint.config_keys import ANY, ROOT, Keys
-from harness.backends.lint.scan import Known
+from harness.lint.finding import Finding
+from harness.lint.settings.config_keys import ANY, ROOT, Keys
+from harness.lint.settings.scan import Known, known_settings
 from harness.matrix.case import Layer
 from harness.matrix.settings import OWNED
 
 # How alike two names must be, from 0 to 1, for one to be taken as a slip for the other.
-_SLIP = 0.88
+_SIMILAR = 0.88
 _RUST_FRONTEND = "VLLM_RS_"  # ships as a binary
 _MISSPELT_PREFIX = re.compile(r"\W*(v+l+m+|vlml|lvlm|llm)", re.IGNORECASE)
 
@@ -43,7 +45,7 @@ class Linter:
         if name.upper().startswith("VLLM") or any(keys in names for names in self.synonyms):
             return True
         prefix = _MISSPELT_PREFIX.match(name)
-        return prefix is not None and ("env", f"VLLM{_shout(name[prefix.end() :])}") in self.known
+        return prefix is not None and ("env", f"VLLM{_env_name(name[prefix.end() :])}") in self.known
 
     def _is_unknown_option(self, name: str) -> bool:
         options = self._names_in(("serve",))
@@ -55,18 +57,20 @@ class Linter:
         for name in _set_in(written):
             keys = (*block, name)
             if keys not in self.known:
-                if (*block, ANY) not in self.known or self._slip_for(keys):
+                if (*block, ANY) not in self.known or self._closest_match(keys):
                     yield keys
             elif isinstance(written[name], dict) and self._names_in(keys):
                 yield from self._dead_keys(keys, written[name])
 
     def _finding(self, layer: Layer, keys: Keys) -> Finding:
-        problem = f"has no option --{keys[1]}" if keys[0] == "serve" else f"does not read {_spell(keys)}"
+        problem = (
+            f"has no option --{keys[1]}" if keys[0] == "serve" else f"does not read {_display_name(keys)}"
+        )
         message = f"{self.engine} {problem}. {self._advice(keys)}"
         return Finding(layer.place(*keys), ".".join(keys[1:]), message)
 
     def _advice(self, keys: Keys) -> str:
-        meant = ("env", _shout(keys[1])) if keys[0] == "env" else keys
+        meant = ("env", _env_name(keys[1])) if keys[0] == "env" else keys
         synonyms = [name for names in self.synonyms if meant in names for name in names]
         if replacement := next((name for name in (meant, *synonyms) if name in self.known), None):
             return _use(replacement)
@@ -78,11 +82,11 @@ class Linter:
             )
         if meant in self.read_by:
             return f"Remove it, or keep it to the releases that do ({self.read_by[meant]}) with `releases:`."
-        slip = self._slip_for(meant)
-        return f"Did you mean {_spell(slip)}?" if slip else "Remove it."
+        match = self._closest_match(meant)
+        return f"Did you mean {_display_name(match)}?" if match else "Remove it."
 
-    def _slip_for(self, keys: Keys) -> Keys | None:
-        nearest = difflib.get_close_matches(keys[-1], self._names_in(keys[:-1]), n=1, cutoff=_SLIP)
+    def _closest_match(self, keys: Keys) -> Keys | None:
+        nearest = difflib.get_close_matches(keys[-1], self._names_in(keys[:-1]), n=1, cutoff=_SIMILAR)
         return (*keys[:-1], nearest[0]) if nearest else None
 
     def _names_in(self, block: Keys) -> list[str]:
@@ -93,13 +97,38 @@ def _set_in(section: Mapping[str, Any]) -> list[str]:
     return [name for name, value in section.items() if value is not None]  # a null only takes away
 
 
-def _shout(name: str) -> str:
+def _env_name(name: str) -> str:
     return re.sub(r"\W", "_", name.strip()).upper()
 
 
-def _spell(keys: Keys) -> str:
+def _display_name(keys: Keys) -> str:
     return {"env": keys[1], "serve": f"--{keys[1]}"}.get(keys[0], ".".join(keys))
 
 
 def _use(keys: Keys) -> str:
-    return f"Use {OWNED[keys]}, which sets {_spell(keys)}." if keys in OWNED else f"Use {_spell(keys)}."
+    return (
+        f"Use {OWNED[keys]}, which sets {_display_name(keys)}."
+        if keys in OWNED
+        else f"Use {_display_name(keys)}."
+    )
+
+
+_LOCATE = "import importlib.util as u, sys; print(*u.find_spec(sys.argv[1]).submodule_search_locations[:1])"
+
+
+def lint_vllm(layers: Sequence[Layer], python: Path) -> dict[Layer, list[Finding]]:
+    """Finds nothing where ``python`` has no vLLM to ask."""
+    package = package_folder(python, "vllm")
+    return Linter("vLLM", known_settings(package)).lint(layers) if package else {}
+
+
+def package_folder(python: Path, name: str) -> Path | None:
+    """Where that interpreter would import the package from."""
+    try:
+        # From the root, so that a checkout in the working directory is not taken for the package.
+        folder = subprocess.run(
+            [python, "-c", _LOCATE, name], cwd="/", capture_output=True, text=True, timeout=30
+        ).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return Path(folder) if folder else None

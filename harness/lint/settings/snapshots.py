@@ -2,7 +2,7 @@
 
 To add a release, unpack it and its vLLM, and name the two package folders:
 
-    python -m harness.backends.ascend.settings.snapshots 0.23.0 SRC/vllm_ascend SRC/vllm
+    python -m harness.lint.settings.snapshots 0.23.0 SRC/vllm_ascend SRC/vllm
 """
 
 import json
@@ -14,9 +14,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from harness.backends.lint.config_keys import Keys
-from harness.backends.lint.scan import Known, scan
 from harness.files import write_atomically
+from harness.lint.settings.config_keys import Keys
+from harness.lint.settings.scan import Known, scan
 
 FILE = Path(__file__).with_name("snapshots.json")
 

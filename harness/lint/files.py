@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from harness.backends.base import Backend, Finding
+from harness.backends.base import Backend
+from harness.lint.finding import Finding
 from harness.matrix.case import Case, Layer, Matrix
 
 

@@ -8,9 +8,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from harness.backends.lint.config_keys import ROOT, Keys, config_keys
 from harness.errors import HarnessError
 from harness.files import cache_folder, write_atomically
+from harness.lint.settings.config_keys import ROOT, Keys, config_keys
 
 # Paths as a matrix spells them: ("env", "VLLM_PORT"), ("serve", "seed"), ("additional_config", "refresh").
 Known = frozenset[Keys]

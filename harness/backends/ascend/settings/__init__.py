@@ -1,1 +1,0 @@
-"""Which settings each release of vllm-ascend reads."""

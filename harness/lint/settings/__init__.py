@@ -1,0 +1,1 @@
+"""Finds settings that an engine does not read. The backends call it."""
