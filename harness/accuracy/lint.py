@@ -15,7 +15,7 @@ def findings(matrix: Matrix, baselines: Path) -> list[Finding]:
     """A task whose size no file states is passed over: lint loads no data."""
     found = []
     for value in matrix.axes["model"]:
-        for index, task in enumerate(value.meaning.tasks):
+        for index, task in enumerate(value.parsed.tasks):
             if (items := _known_size(str(value.label), task, baselines)) and (
                 text := _too_small(task, items)
             ):

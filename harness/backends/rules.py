@@ -9,23 +9,23 @@ from harness.matrix.parallel import Parallel
 
 
 class Kind(enum.Enum):
-    NEVER = enum.auto()  # could not work anywhere, so an `include` of it is an error
-    NOT_HERE = enum.auto()  # this release, chip or host cannot run it
-    REPEAT = enum.auto()  # the same as another combination
-    REFUSED = enum.auto()  # the engine must refuse it, and one case checks that it does
+    INVALID = enum.auto()  # could not work anywhere, so an `include` of it is an error
+    UNSUPPORTED = enum.auto()  # this release, chip or host cannot run it
+    DUPLICATE = enum.auto()  # the same as another combination
+    EXPECTED_ERROR = enum.auto()  # the engine must refuse it, and one case checks that it does
 
 
 @dataclass(frozen=True)
-class Objection:
+class Exclusion:
     kind: Kind
     reason: str
-    # For REPEAT: the labels that turn it into its twin, as {"nz": 0}. With no twin in the matrix, it runs.
-    twin: Mapping[str, str | int] = field(default_factory=dict)
+    # For DUPLICATE: the labels that give the original, as {"nz": 0}. If the matrix lacks it, this one runs.
+    duplicate_of: Mapping[str, str | int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """``objection`` is called with one argument for each of ``reads``.
+    """``check`` is called with one argument for each of ``reads``.
 
     A read is a built-in axis ("model" gives a Model, "parallel" a Parallel, the others a label, or
     `case.DEFAULTS` when the matrix has no such axis) or a path to a setting, such as ("serve", "dtype"),
@@ -34,18 +34,18 @@ class Rule:
     """
 
     reads: tuple[str | tuple[str, ...], ...]
-    objection: Callable[..., Objection | None]
+    check: Callable[..., Exclusion | None]
 
 
-def _model_fits_layout(model: Model, parallel: Parallel) -> Objection | None:
+def _model_fits_layout(model: Model, parallel: Parallel) -> Exclusion | None:
     if parallel.ep and model.experts == 0:
-        return Objection(Kind.NEVER, "EP needs a mixture-of-experts model")
+        return Exclusion(Kind.INVALID, "EP needs a mixture-of-experts model")
     if parallel.ep and parallel.dp * parallel.tp == 1:
-        return Objection(Kind.NEVER, "EP needs DP or TP above 1 to spread the experts over")
+        return Exclusion(Kind.INVALID, "EP needs DP or TP above 1 to spread the experts over")
     if model.heads and model.heads % parallel.tp:
-        return Objection(Kind.NEVER, f"{model.heads} attention heads do not divide by TP {parallel.tp}")
+        return Exclusion(Kind.INVALID, f"{model.heads} attention heads do not divide by TP {parallel.tp}")
     if model.layers and model.layers < parallel.pp:
-        return Objection(Kind.NEVER, f"{model.layers} layers do not fill {parallel.pp} pipeline stages")
+        return Exclusion(Kind.INVALID, f"{model.layers} layers do not fill {parallel.pp} pipeline stages")
     return None
 
 

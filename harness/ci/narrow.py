@@ -81,10 +81,10 @@ class Narrowing:
         """The greatest first, since one pass there speaks for all below it."""
         values, own = case.matrix.axes[axis], case.values[axis]
         if axis == "parallel":
-            within = [v for v in values if v is not own and _within(v.meaning, own.meaning)]
-            return [v.label for v in sorted(within, key=lambda v: (-v.meaning.cards, -v.meaning.ep))]
+            within = [v for v in values if v is not own and _within(v.parsed, own.parsed)]
+            return [v.label for v in sorted(within, key=lambda v: (-v.parsed.cards, -v.parsed.ep))]
         if axis == "sleep":
-            return sorted((v.label for v in values if v.meaning < own.meaning), reverse=True)
+            return sorted((v.label for v in values if v.parsed < own.parsed), reverse=True)
         plain = (self.planner.simplest(case) or case).values[axis]
         return [] if plain is own else [plain.label]
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, StringConstraints, model_validator
 from harness.ci.nodes.cluster import Cluster
 from harness.documents import Lowered, OneOrMany, Schema, read_document
 from harness.errors import HarnessError
-from harness.matrix.limits import Soc
+from harness.matrix.settings import Soc
 
 DEFAULT_FILE = Path(".github/pools.yaml")
 _RELEASE = "{release}"

@@ -45,7 +45,7 @@ def split(
         for case in select(planner):
             home = next((name for name in names if _fits(case, pools[name])), None)
             (cases[home] if home else too_wide).append(case)
-        wider = [m for m in matrices if any(v.meaning.cards > most for v in m.axes.get("parallel", ()))]
+        wider = [m for m in matrices if any(v.parsed.cards > most for v in m.axes.get("parallel", ()))]
         unlimited = select(Planner(wider, backend, None))
         too_wide += [case for case in unlimited if not any(_fits(case, pools[name]) for name in names)]
     for case in too_wide:

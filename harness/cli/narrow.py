@@ -17,7 +17,7 @@ from harness.cli.run import run_pytest
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, spelled
+from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
 from harness.planning.planner import Planner
 from harness.results.merged import bad_checks
 from harness.results.record import CaseResult, load_run
@@ -108,7 +108,7 @@ class _Launches:
         new = Path("results", f"narrow-{time.strftime('%Y%m%d-%H%M%S')}")
         self.folder: Path = arguments.results or new.absolute()
         self.results: dict[str, CaseResult] = {}
-        self.options = spelled(arguments, *_PASSED_ON)
+        self.options = to_argv(arguments, *_PASSED_ON)
 
     def run(self, case_id: str) -> CaseResult:
         folder, said = self.folder / case_id, io.StringIO()

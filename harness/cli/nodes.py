@@ -20,7 +20,7 @@ from harness.ci.pools import DEFAULT_FILE, Pool, read_pools
 from harness.cli.run import run_pytest
 from harness.errors import HarnessError, suggestion
 from harness.matrix.loading import load_matrices
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, spelled
+from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
 from harness.planning.planner import Planner
 
 _RUN_OPTIONS = ("--matrix", "--tier", "--record", "--results")
@@ -60,7 +60,7 @@ def _join(arguments: argparse.Namespace) -> int:
     member = Member.from_environment(arguments.port, arguments.wait)
     if member.rank == 0:
         words = ["-p", "harness.plugin.nodes", "-n0", "-o", "matrix_command=npu-matrix nodes join"]
-        words += spelled(arguments, "--case", "--port", "--wait", *_JOIN_OPTIONS)
+        words += to_argv(arguments, "--case", "--port", "--wait", *_JOIN_OPTIONS)
         return run_pytest([*words, "-k", arguments.k or ""])
     planner = Planner(load_matrices(arguments.matrix), open_backend(backend_options(arguments)), None)
     Follower(member, planner, _progress).follow(planner.case(arguments.case), arguments.cards)
@@ -82,7 +82,7 @@ def _run(arguments: argparse.Namespace) -> int:
         print(text)
         return 0
     join = [f"--backend={pool.backend}", f"--cards={pool.cards}"]
-    join += spelled(arguments, "--case", "--wait", "--tier", "--record")
+    join += to_argv(arguments, "--case", "--wait", "--tier", "--record")
     join += [f"--matrix={_in_working_folder(path)}" for path in arguments.matrix or ()]
     results = arguments.results or Path("results", name)
     job = Job(text, hosts, cluster.setup, join, results, arguments.wait, arguments.timeout)

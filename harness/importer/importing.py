@@ -13,8 +13,7 @@ from harness.importer.cases import CannotImport, ImportedCase
 from harness.importer.formats import InternalDpFile, LmEvalFile, SingleNodeFile, other_key_notes
 from harness.importer.readers import internal_dp_case, lm_eval_case, single_node_case
 from harness.importer.writer import Labels, build_matrix, distinct, matrix_text
-from harness.matrix.case import Case
-from harness.matrix.labels import token
+from harness.matrix.case import Case, id_part
 from harness.matrix.loading import matrix_files, read_matrix
 from harness.matrix.settings import UNSET
 
@@ -59,7 +58,7 @@ def import_files(paths: Sequence[Path], out: Path) -> Report:
 def _named(files: list[Path]) -> Iterator[tuple[Path, str]]:
     """Each file with a name of its own, which also ends its case IDs."""
     reserved = ("models", "refused")  # the catalog's file, and the last word of an expected refusal
-    return zip(files, distinct((token(file.stem) or "imported" for file in files), reserved), strict=True)
+    return zip(files, distinct((id_part(file.stem) or "imported" for file in files), reserved), strict=True)
 
 
 def _read_cases(file: Path, refused: list[Refused]) -> list[ImportedCase]:

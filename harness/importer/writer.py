@@ -16,7 +16,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from harness.documents import Unquoted, typed
 from harness.importer.cases import UNSTATED, Checkpoint, ImportedCase
-from harness.matrix.labels import token
+from harness.matrix.case import id_part
 
 _LABEL_WORDS = 4
 
@@ -93,11 +93,11 @@ def _decides(axis: str, rows: list[Labels], own: list[dict[str, Any]]) -> bool:
 
 def _variant_labels(cases: list[ImportedCase], own: list[dict[str, Any]]) -> list[str]:
     """Each set of settings is named by the first words that tell its first case from the others."""
-    common = set.intersection(*(set(token(case.name).split("_")) for case in cases))
+    common = set.intersection(*(set(id_part(case.name).split("_")) for case in cases))
     names: dict[str, str] = {}
     for case, settings in zip(cases, own, strict=True):
-        known = common | set(token(case.model.source).split("_"))
-        words = [word for word in token(case.name).split("_") if word not in known]
+        known = common | set(id_part(case.model.source).split("_"))
+        words = [word for word in id_part(case.name).split("_") if word not in known]
         names.setdefault(_as_json(settings), "_".join(words[:_LABEL_WORDS]) if settings else "plain")
     labels = dict(zip(names, distinct(names.values()), strict=True))
     return [labels[_as_json(settings)] for settings in own]
@@ -107,12 +107,12 @@ def distinct(names: Iterable[str], reserved: Container[str] = ()) -> list[str]:
     """The names, numbered where need be so that they differ in a case ID too."""
     labels: dict[str, str] = {}
     for name in names:
-        label = first = name.lower() if token(name) else "plain"
+        label = first = name.lower() if id_part(name) else "plain"
         number = 1
-        while token(label) in labels or token(label) in reserved:
+        while id_part(label) in labels or id_part(label) in reserved:
             number += 1
             label = f"{first}_{number}"
-        labels[token(label)] = label
+        labels[id_part(label)] = label
     return list(labels.values())
 
 
@@ -136,7 +136,7 @@ def matrix_text(matrix: dict[str, Any], source: str, notes: list[str]) -> str:
     for note in notes:
         lines += _comment(note, "# - ", "#   ")
     yaml = YAML()
-    yaml.width = 100_000  # never fold a value
+    yaml.width = 100_000  # invalid fold a value
     yaml.indent(mapping=2, sequence=4, offset=2)
     body = io.StringIO()
     axes = {axis: _lone(values) for axis, values in matrix["axes"].items()}

@@ -1,16 +1,16 @@
-"""A matrix as the planner takes it, and a case: one point of a matrix."""
+"""A matrix, the values of its axes, and a case: one combination of those values."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.documents import Document, KeyPath
-from harness.errors import Place
-from harness.matrix.limits import Limited
+from harness.documents import BOOLEANS, Document, KeyPath, fold
+from harness.errors import Place, suggestion
 from harness.matrix.models import Model
 from harness.matrix.parallel import Parallel
-from harness.matrix.settings import merge_all
+from harness.matrix.settings import Limited, merge_all
 
 TIERS = ("pr", "nightly", "weekly")
 
@@ -46,8 +46,8 @@ class Value:
     """One value of an axis."""
 
     label: str | int  # as plans and results show it
-    token: str  # its part of a case ID
-    meaning: Any  # a Model, a Parallel, or the label
+    id_part: str  # its part of a case ID
+    parsed: Any  # a Model, a Parallel, or the label
     layers: tuple[Layer, ...] = ()
     covered: bool = True  # False for a value that only an `include` names
 
@@ -91,9 +91,9 @@ class Case:
 
     @cached_property
     def id(self) -> str:
-        tokens = [value.token for value in self.values.values()]
-        tokens += [self.matrix.name] if self.matrix.name else []
-        return "-".join(tokens + ["refused"] * (self.expect == "refusal"))
+        parts = [value.id_part for value in self.values.values()]
+        parts += [self.matrix.name] if self.matrix.name else []
+        return "-".join(parts + ["refused"] * (self.expect == "refusal"))
 
     @property
     def axes(self) -> dict[str, str | int]:
@@ -101,7 +101,7 @@ class Case:
 
     @property
     def model(self) -> Model:
-        model: Model = self._meaning("model")
+        model: Model = self._parsed("model")
         return model
 
     @property
@@ -110,7 +110,7 @@ class Case:
 
     @property
     def parallel(self) -> Parallel:
-        parallel: Parallel = self._meaning("parallel")
+        parallel: Parallel = self._parsed("parallel")
         return parallel
 
     @property
@@ -120,23 +120,23 @@ class Case:
     @property
     def graph(self) -> str | None:
         """None leaves the choice to the engine."""
-        graph: str | None = self._meaning("graph")
+        graph: str | None = self._parsed("graph")
         return graph
 
     @property
     def sleep(self) -> int:
-        return int(self._meaning("sleep"))
+        return int(self._parsed("sleep"))
 
     @property
     def nz(self) -> int | None:
         """None leaves the choice to the engine, which could then refuse to wake: so sleep turns it off."""
-        nz: int | None = self._meaning("nz")
+        nz: int | None = self._parsed("nz")
         return 0 if nz is None and self.sleep else nz
 
     @property
     def launcher(self) -> str:
         """`serve`, or `external` for torchrun ranks around the offline LLM."""
-        return str(self._meaning("launcher"))
+        return str(self._parsed("launcher"))
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -172,11 +172,52 @@ class Case:
     def keywords(self) -> list[str]:
         return [f"{self.model.family}_{feature}" for feature, present in self.features.items() if present]
 
-    def _meaning(self, axis: str) -> Any:
-        return self.values[axis].meaning if axis in self.values else DEFAULTS[axis]
+    def _parsed(self, axis: str) -> Any:
+        return self.values[axis].parsed if axis in self.values else DEFAULTS[axis]
 
 
 def effective_dtype(model: Model, option: str | None) -> str:
     """The model's dtype, unless a `dtype` under `serve` says otherwise."""
     aliases = {None: model.dtype, "auto": model.dtype, "half": "float16", "float": "float32"}
     return aliases.get(option, str(option))
+
+
+GRAPHS = {
+    "ascend": ("eager", "acl", "acl_decode", "acl_full", "acl_both", "ge"),
+    "cpu": ("eager", "compile"),
+}
+LAUNCHERS = ("serve", "external")
+
+
+def id_part(label: str) -> str:
+    """Safe in a file name, a shell and a -k expression, and free of the dash that joins an ID."""
+    return re.sub(r"[^a-z0-9]+", "_", label.lower()).strip("_")
+
+
+def read_label(axis: str, text: str, backend: str) -> Value:
+    """The value of any axis but `model`. Raises ValueError with the cause."""
+    if axis == "parallel":
+        parallel = Parallel.parse(text)
+        return Value(str(parallel), str(parallel), parallel)
+    if axis in ("sleep", "nz"):
+        level = _read_level(axis, text)
+        return Value(level, f"{axis}{level}", level)
+    if (axis, fold(text)) == ("graph", "default"):
+        return Value("default", "default", None)
+    if axis in ("graph", "launcher"):
+        known = GRAPHS[backend] if axis == "graph" else LAUNCHERS
+        if fold(text) not in known:
+            raise ValueError(f"'{text}' is not a {axis} of the {backend} backend. {suggestion(text, known)}")
+        return Value(fold(text), fold(text), fold(text))
+    if not id_part(text):
+        raise ValueError(f"'{text}' needs an ASCII letter or digit to appear in a case ID.")
+    return Value(text.lower(), id_part(text), text.lower())
+
+
+def _read_level(axis: str, text: str) -> int:
+    word = text.strip().lower().removeprefix(axis)
+    if word in ("0", "1", "2"):
+        return int(word)
+    if BOOLEANS.get(word) is False:
+        return 0
+    raise ValueError(f"'{text}' does not say which {axis} level. Write 0 (off), 1 or 2.")

@@ -10,13 +10,12 @@ from typing import Any
 from harness.documents import Document, read_document
 from harness.errors import InputError, Place, suggestion
 from harness.files import SHIPPED
-from harness.matrix.case import Case, Layer, Value
-from harness.matrix.labels import token
+from harness.matrix.case import Case, Layer, Value, id_part
 from harness.matrix.models import Catalog, Model, facts_from_config
 
 CATALOG_NAMES = ("models.yaml", "models.yml")
 
-Declared = dict[str, Value]  # by token, as written
+Declared = dict[str, Value]  # by id_part, as written
 
 
 def declared_models(document: Document, own: dict[str, Model]) -> Declared:
@@ -27,7 +26,7 @@ def declared_models(document: Document, own: dict[str, Model]) -> Declared:
     declared: Declared = {}
     for entries in (*catalogs, _entries(own, document)):
         for entry in entries:
-            declared[entry.token] = _completed(entry, declared) if entry.meaning.like else entry
+            declared[entry.id_part] = _completed(entry, declared) if entry.parsed.like else entry
     return declared
 
 
@@ -43,28 +42,28 @@ def _parse_catalog(path: Path, _modified: int) -> list[Value]:
 
 def _entries(models: dict[str, Model], document: Document) -> list[Value]:
     return [
-        Value(name, token(name), model, (Layer(model, document, ("models", name)),))
+        Value(name, id_part(name), model, (Layer(model, document, ("models", name)),))
         for name, model in models.items()
     ]
 
 
 def _completed(entry: Value, earlier: Declared) -> Value:
     """The entry over the model that it is `like`."""
-    own: Model = entry.meaning
-    if (base := earlier.get(token(own.like))) is None:
+    own: Model = entry.parsed
+    if (base := earlier.get(id_part(own.like))) is None:
         hint = suggestion(own.like, (str(value.label) for value in earlier.values()))
         cause = f"no model '{own.like}' is declared before this one. {hint}"
         raise InputError(entry.layers[0].place("like"), cause, "like")
     stated = {key: getattr(own, key) for key in own.model_fields_set}
     if own.source or own.generated:
         stated |= {"source": own.source, "generated": own.generated}
-    return replace(entry, meaning=base.meaning.model_copy(update=stated), layers=base.layers + entry.layers)
+    return replace(entry, parsed=base.parsed.model_copy(update=stated), layers=base.layers + entry.layers)
 
 
 def with_known_facts(declared: Value) -> Value:
     """The model with its folder resolved, and with the facts that were left out filled in where known."""
-    model: Model = declared.meaning
-    facts = {"family": token(model.family) or re.split(r"(?<=[a-z])[^a-z]", declared.token)[0]}
+    model: Model = declared.parsed
+    facts = {"family": id_part(model.family) or re.split(r"(?<=[a-z])[^a-z]", declared.id_part)[0]}
     if model.source:
         layer = declared.layer_with("source")
         folder = layer.document.path.absolute().parent / Path(model.source).expanduser()
@@ -72,7 +71,7 @@ def with_known_facts(declared: Value) -> Value:
             facts["source"] = str(folder.resolve())
             stated = _stated_in(folder, layer.place("source"))
             facts |= {fact: value for fact, value in stated.items() if fact not in model.model_fields_set}
-    return replace(declared, meaning=model.model_copy(update=facts))
+    return replace(declared, parsed=model.model_copy(update=facts))
 
 
 def confirm_dtype(case: Case, folder: Path) -> None:

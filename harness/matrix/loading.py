@@ -8,11 +8,10 @@ from pathlib import Path
 from harness.documents import Document, KeyPath, fold, read_document
 from harness.errors import HarnessError, InputError, suggestion
 from harness.files import SHIPPED
-from harness.matrix.case import DEFAULTS, Layer, Matrix, Pattern, Value
+from harness.matrix.case import DEFAULTS, Layer, Matrix, Pattern, Value, id_part, read_label
 from harness.matrix.catalog import CATALOG_NAMES, declared_models, with_known_facts
-from harness.matrix.labels import read_label, token
-from harness.matrix.limits import Limited
 from harness.matrix.schema import MatrixFile
+from harness.matrix.settings import Limited
 
 MAX_COMBINATIONS = 1_000_000
 MAX_AXIS_VALUES = 1_000
@@ -52,11 +51,11 @@ def read_matrix(path: Path) -> Matrix:
         for keys, owner in layer.settings.owned_keys():
             name = ".".join(map(str, keys[1:]))
             raise InputError(layer.place(*keys), f"'{name}' is set by {owner}. Remove it here.", name)
-    _refuse_idle_nulls(matrix)
+    _check_null_values(matrix)
     return matrix
 
 
-def _refuse_idle_nulls(matrix: Matrix) -> None:
+def _check_null_values(matrix: Matrix) -> None:
     """YAML reads a bare flag, and `{a:1}` with no space, as a key with a null, which would just vanish."""
     entries = [
         (layer, section, name, value)
@@ -76,7 +75,7 @@ class _Builder:
         self.document = document
         self.written = document.parse(MatrixFile)
         self.models = declared_models(document, self.written.models)
-        self.axes: dict[str, dict[str, Value]] = {}  # by token
+        self.axes: dict[str, dict[str, Value]] = {}  # by id_part
 
     def build(self) -> Matrix:
         written = self.written
@@ -92,7 +91,7 @@ class _Builder:
             raise self._error(("axes",), cause)
         return Matrix(
             path=self.document.path,
-            name=token(written.name),
+            name=id_part(written.name),
             backend=written.backend,
             axes={axis: tuple(values.values()) for axis, values in self.axes.items()},
             cover=written.cover.model_dump(exclude_none=True),
@@ -111,16 +110,16 @@ class _Builder:
         values = self.axes[axis] = {}
         for label, settings in written.items():
             value = self._value(axis, label, (*keys, label))
-            if value.token in values:
-                raise self._error((*keys, label), f"'{label}' repeats '{values[value.token].label}'.")
+            if value.id_part in values:
+                raise self._error((*keys, label), f"'{label}' repeats '{values[value.id_part].label}'.")
             if settings.model_fields_set:
                 value = replace(value, layers=(*value.layers, Layer(settings, self.document, (*keys, label))))
-            values[value.token] = value
+            values[value.id_part] = value
 
     def _value(self, axis: str, label: str, keys: KeyPath) -> Value:
         if axis == "model":
-            if token(label) in self.models:
-                return with_known_facts(self.models[token(label)])
+            if id_part(label) in self.models:
+                return with_known_facts(self.models[id_part(label)])
             hint = suggestion(label, (str(value.label) for value in self.models.values()))
             raise self._error(keys, f"unknown model '{label}'. {hint} Or declare it under `models:`.")
         try:
@@ -144,12 +143,12 @@ class _Builder:
 
     def _named_value(self, axis: str, label: str, keys: KeyPath) -> Value:
         value, known = self._value(axis, label, keys), self.axes[axis]
-        if value.token not in known:
+        if value.id_part not in known:
             if keys[0] == "exclude" or axis not in DEFAULTS:
                 hint = suggestion(label, (str(value.label) for value in known.values()))
                 raise self._error(keys, f"the `{axis}` axis has no value '{label}'. {hint}")
-            known[value.token] = replace(value, covered=False)
-        return known[value.token]
+            known[value.id_part] = replace(value, covered=False)
+        return known[value.id_part]
 
     def _error(self, keys: KeyPath, cause: str) -> InputError:
         return InputError(self.document.place(*keys), cause, str(keys[-1]))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from harness.documents import Lowered, Named, OneOrMany, Schema, Word
-from harness.matrix.limits import Limited
+from harness.matrix.settings import Limited
 from harness.matrix.tasks import Task
 
 

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from harness.documents import Lowered, Named, OneOrMany, Scalar, Schema, Word, key_error
 from harness.errors import suggestion
 from harness.matrix.case import TIERS
-from harness.matrix.limits import Limited
 from harness.matrix.models import Model
+from harness.matrix.settings import Limited
 
 ALL = sys.maxsize
 _STRENGTHS = {"none": 0, "each": 1, "pairwise": 2, "all": ALL}

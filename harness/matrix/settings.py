@@ -1,13 +1,15 @@
-"""The engine settings that a matrix, a model or an axis value carries, and how they merge."""
+"""The settings of a matrix, a model or an axis value: how they merge, and where they apply."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+from pydantic import BeforeValidator, Field
 
-from harness.documents import KeyPath, Scalar, Schema, Unquoted, fold, key_error, typed
+from harness.documents import KeyPath, Lowered, OneOrMany, Scalar, Schema, Unquoted, fold, key_error, typed
 
 _BY_PARALLEL = "the `parallel` axis"
 _BY_GRAPH = "the `graph` axis"
@@ -128,3 +130,46 @@ def merge_all(sections: Iterable[dict[str, Any]]) -> dict[str, Any]:
         if section:
             merged = merge(merged, section)
     return merged
+
+
+Soc = Literal["a2", "a3", "a5", "310p"]
+SOCS: tuple[str, ...] = get_args(Soc)
+
+
+def _read_range(written: Any) -> str:
+    parts = written if isinstance(written, list) else str(written).split(",")
+    text = ",".join(part if part[:1] in "<>=!~" else f"=={part}" for part in map(str.strip, map(str, parts)))
+    try:
+        return str(SpecifierSet(text))
+    except InvalidSpecifier:
+        raise ValueError(f"'{written}' is not a version range, such as \">=0.13,<0.20\".") from None
+
+
+Releases = Annotated[str, BeforeValidator(_read_range)]
+
+
+def in_range(release: Version, releases: str) -> bool:
+    """A candidate or a post release counts as its release, so 0.12.0rc1 is in ">=0.12".
+
+    A bound that names a candidate itself, as in ">=0.12.0rc2", is held to the letter.
+    """
+    return all(
+        bound.contains(release if _is_exact(bound.version) else release.base_version, prereleases=True)
+        for bound in SpecifierSet(releases)
+    )
+
+
+def _is_exact(bound: str) -> bool:
+    return any(character.isalpha() for character in bound.removeprefix("v"))
+
+
+class Limited(Settings):
+    releases: Releases | None = Field(None, description='A range of vllm-ascend releases, as ">=0.13,<0.20".')
+    socs: OneOrMany[Annotated[Soc, Lowered]] = []
+
+    def rules_out(self, release: Version | None, soc: str | None) -> str | None:
+        if self.releases and release and not in_range(release, self.releases):
+            return f"is for releases {self.releases}, not {release}"
+        if self.socs and soc and soc not in self.socs:
+            return f"is for {', '.join(self.socs)}, not {soc}"
+        return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.backends.base import Options
 from harness.matrix.case import TIERS
-from harness.matrix.limits import SOCS
+from harness.matrix.settings import SOCS
 
 
 def _count(text: str) -> int:
@@ -60,7 +60,7 @@ def declare(add_argument: Callable[..., object], *names: str) -> None:
         add_argument(name, **OPTIONS[name])
 
 
-def spelled(arguments: argparse.Namespace, *options: str) -> list[str]:
+def to_argv(arguments: argparse.Namespace, *options: str) -> list[str]:
     """Those of the options that have a value, as words for another command."""
     words = []
     for option in options:

@@ -6,12 +6,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from harness.backends.base import Backend, Site
-from harness.backends.rules import VLLM_RULES, Kind, Objection, Rule
+from harness.backends.rules import VLLM_RULES, Exclusion, Kind, Rule
 from harness.errors import HarnessError, InputError
-from harness.matrix.case import DEFAULTS, Case, Matrix
-from harness.matrix.labels import read_label
-from harness.matrix.limits import Limited
+from harness.matrix.case import DEFAULTS, Case, Matrix, read_label
 from harness.matrix.parallel import Parallel
+from harness.matrix.settings import Limited
 from harness.planning.space import Omission, Space
 
 
@@ -33,7 +32,7 @@ class Planner:
         self._matrices_by_ending: dict[str, list[Matrix]] = defaultdict(list)  # by an ID's last word
         for matrix in self.spaces:
             *_, last_axis = matrix.axes.values()
-            for ending in [matrix.name] if matrix.name else [value.token for value in last_axis]:
+            for ending in [matrix.name] if matrix.name else [value.id_part for value in last_axis]:
                 self._matrices_by_ending[ending].append(matrix)
 
     def plan(self, tier: str, case_ids: Sequence[str] | None = None) -> Plan:
@@ -48,7 +47,7 @@ class Planner:
             left_out += omissions
         distinct: dict[Hashable, Case] = {}
         for case in sorted(picked, key=_best_name_first):
-            self._refuse_namesakes(case)
+            self._check_unique_id(case)
             if (kept := distinct.setdefault(self._what_it_tests(case), case)).id != case.id:
                 axes = {axis: [label] for axis, label in case.axes.items()}
                 left_out.append(Omission(f"the same launch and checks as {kept.id}", 1, axes))
@@ -59,7 +58,7 @@ class Planner:
         found = [space.find(case_id.strip().lower()) for space in self.spaces.values()]
         for case in found:
             if isinstance(case, Case):
-                self._refuse_namesakes(case)
+                self._check_unique_id(case)
                 return case
         for reason in filter(None, found):
             raise HarnessError(f"{case_id} cannot run: {reason}.")
@@ -93,9 +92,9 @@ class Planner:
         )
         return Space(matrix, self.backend, self._rules).simplest({})
 
-    def _too_wide(self, parallel: Parallel) -> Objection | None:
+    def _too_wide(self, parallel: Parallel) -> Exclusion | None:
         if self.cards is not None and parallel.cards > self.cards:
-            return Objection(Kind.NOT_HERE, f"needs {parallel.cards} cards, and this run has {self.cards}")
+            return Exclusion(Kind.UNSUPPORTED, f"needs {parallel.cards} cards, and this run has {self.cards}")
         return None
 
     def _what_it_tests(self, case: Case) -> Hashable:
@@ -103,7 +102,7 @@ class Planner:
         checks = case.expect, case.sleep, case.model.noise_ceiling, repr(case.model.tasks)
         return launch.argv, frozenset(launch.env.items()), case.launcher, checks
 
-    def _refuse_namesakes(self, case: Case) -> None:
+    def _check_unique_id(self, case: Case) -> None:
         """Looks at every point of the other matrices, so that a clash does not wait for the weekly tier."""
         for matrix in self._matrices_by_ending[case.id.removesuffix("-refused").rpartition("-")[2]]:
             other = None if matrix is case.matrix else self.spaces[matrix].find(case.id)
@@ -117,7 +116,7 @@ class Planner:
 
     def _hint(self, case_id: str) -> str:
         model = case_id.partition("-")[0]
-        having = [m for m in self.matrices if any(value.token == model for value in m.axes["model"])]
+        having = [m for m in self.matrices if any(value.id_part == model for value in m.axes["model"])]
         if having and not any(matrix in self.spaces for matrix in having):
             return f"Its model is in {having[0].path}: add --backend {having[0].backend}."
         respelt = (space.find(_respelt(case_id, matrix)) for matrix, space in self.spaces.items())
@@ -129,7 +128,7 @@ class Planner:
 def _respelt(case_id: str, matrix: Matrix) -> str:
     """The ID with each word changed to the nearest value of its axis."""
     words = [
-        difflib.get_close_matches(word, [value.token for value in values], n=1, cutoff=0)[0]
+        difflib.get_close_matches(word, [value.id_part for value in values], n=1, cutoff=0)[0]
         for word, values in zip(case_id.split("-"), matrix.axes.values(), strict=False)
     ]
     return "-".join([*words, matrix.name] if matrix.name else words)

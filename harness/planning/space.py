@@ -1,17 +1,17 @@
-"""One matrix on one release, chip and host: which combinations are valid, and why not the rest."""
+"""One matrix on one release, chip and host: which combinations are valid, and why the rest are not."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from harness.backends.base import Backend
 from harness.backends.rules import Kind, Rule
 from harness.errors import InputError
-from harness.matrix.case import Case, Matrix, Pattern, Value
-from harness.planning import objections
-from harness.planning.cover import MAX_TUPLES, TooManyTuples, cover
-from harness.planning.grid import Grid, Row
-from harness.planning.objections import Objected
+from harness.matrix.case import DEFAULTS, Case, Layer, Matrix, Pattern, Value
+from harness.matrix.settings import UNSET, merge_all
+from harness.planning.cover import MAX_TUPLES, Grid, Row, TooManyTuples, cover
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,14 @@ class Omission:
     axes: dict[str, list[str | int]]  # the values among what was left out
 
 
+@dataclass(frozen=True)
+class _ExcludedRows:
+    kind: Kind
+    reason: str
+    rows: int
+    duplicate_of: tuple[tuple[str, str | int], ...] = ()
+
+
 class Space:
     def __init__(self, matrix: Matrix, backend: Backend, rules: Sequence[Rule]) -> None:
         self.matrix = matrix
@@ -28,19 +36,19 @@ class Space:
         self._position = {axis: position for position, axis in enumerate(matrix.axes)}
         self._grid = grid = Grid([len(values) for values in self._axes])
         self._preference = [_simplest_first(axis, values) for axis, values in matrix.axes.items()]
-        self._objected = [found for rule in rules for found in objections.by_rule(matrix, grid, rule)]
-        self._objected[:0] = objections.by_limits(matrix, grid, backend)
+        self._excluded = [found for rule in rules for found in _excluded_by_rule(matrix, grid, rule)]
+        self._excluded[:0] = _excluded_by_limits(matrix, grid, backend)
         self._reasons: list[tuple[str, int]] = []  # each row is under the first reason that applies
 
         self._valid = self._matching({a: [v for v in vs if v.covered] for a, vs in matrix.axes.items()})
-        self._leave_out_all(Kind.NEVER)
+        self._leave_out_all(Kind.INVALID)
         for exclude in matrix.excludes:
             self._leave_out(exclude.why or f"excluded at {exclude.place}", self._matching(exclude.values))
-        self._leave_out_all(Kind.NOT_HERE)
+        self._leave_out_all(Kind.UNSUPPORTED)
         self._runnable = self._valid
-        self._leave_out_all(Kind.REFUSED)
-        self._refused = self._rows_of(Kind.REFUSED)
-        self._leave_out_repeats()
+        self._leave_out_all(Kind.EXPECTED_ERROR)
+        self._refused = self._rows_of(Kind.EXPECTED_ERROR)
+        self._leave_out_duplicates()
         self._unmet_includes = 0
         self._included = [row for include in matrix.includes for row in self._include(include)]
         for row in self._included:
@@ -63,13 +71,13 @@ class Space:
 
     def find(self, case_id: str) -> Case | str | None:
         """The case with this ID, or why it is left out, or None if it is no point of this matrix."""
-        tokens = case_id.split("-")
-        tail = [word for word in tokens[len(self._axes) :] if word != "refused"]
-        if len(tokens) < len(self._axes) or tail != ([self.matrix.name] if self.matrix.name else []):
+        parts = case_id.split("-")
+        tail = [word for word in parts[len(self._axes) :] if word != "refused"]
+        if len(parts) < len(self._axes) or tail != ([self.matrix.name] if self.matrix.name else []):
             return None
         row = []
-        for token, values in zip(tokens, self._axes, strict=False):
-            row += [index for index, value in enumerate(values) if value.token == token]
+        for id_part, values in zip(parts, self._axes, strict=False):
+            row += [index for index, value in enumerate(values) if value.id_part == id_part]
         if len(row) < len(self._axes):
             return None
         if not (only := self._grid.only(tuple(row))) & self._runnable:
@@ -101,23 +109,23 @@ class Space:
 
     def _include(self, include: Pattern) -> Iterator[Row]:
         """For each combination that it lists, the simplest row that can run."""
-        never, not_here = self._rows_of(Kind.NEVER), self._rows_of(Kind.NOT_HERE)
+        invalid, unsupported = self._rows_of(Kind.INVALID), self._rows_of(Kind.UNSUPPORTED)
         covered = {a: [v for v in values if v.covered] for a, values in self.matrix.axes.items()}
         for values in itertools.product(*include.values.values()):
             rows = self._matching(covered | {a: [v] for a, v in zip(include.values, values, strict=True)})
-            if not rows & ~never:
-                reason = self._first_reason(Kind.NEVER, rows)
+            if not rows & ~invalid:
+                reason = self._first_reason(Kind.INVALID, rows)
                 raise InputError(
                     include.place, f"this include could never work: {reason}. Change or remove it."
                 )
-            if possible := rows & ~never & ~not_here:
+            if possible := rows & ~invalid & ~unsupported:
                 best = possible & self._valid or possible & self._runnable or possible & ~self._refused
                 yield self._grid.first(best or possible, self._preference)
             else:
-                only = self._grid.only(self._grid.first(rows & ~never, self._preference))
+                only = self._grid.only(self._grid.first(rows & ~invalid, self._preference))
                 self._unmet_includes |= only
                 if not any(only & known for _, known in self._reasons):
-                    self._reasons.append((self._first_reason(Kind.NOT_HERE, only), only))
+                    self._reasons.append((self._first_reason(Kind.UNSUPPORTED, only), only))
 
     def _refusals(self) -> Iterator[Row]:
         """One row for each model and NZ mode that the engine must refuse, unless an include is one."""
@@ -135,32 +143,36 @@ class Space:
             self._valid &= ~rows
 
     def _leave_out_all(self, kind: Kind) -> None:
-        for objected in self._of(kind):
-            self._leave_out(objected.reason, objected.rows)
+        for excluded in self._of(kind):
+            self._leave_out(excluded.reason, excluded.rows)
 
-    def _leave_out_repeats(self) -> None:
-        for objected in self._of(Kind.REPEAT):
-            has_twin = self._valid
-            for axis, label in objected.twin:
-                twins = [i for i, value in enumerate(self.matrix.axes.get(axis, ())) if value.label == label]
-                has_twin = self._spread(has_twin, self._position[axis], twins[0]) if twins else 0
-            self._leave_out(objected.reason, objected.rows & has_twin)
+    def _leave_out_duplicates(self) -> None:
+        for excluded in self._of(Kind.DUPLICATE):
+            has_original = self._valid
+            for axis, label in excluded.duplicate_of:
+                originals = [
+                    i for i, value in enumerate(self.matrix.axes.get(axis, ())) if value.label == label
+                ]
+                has_original = (
+                    self._spread(has_original, self._position[axis], originals[0]) if originals else 0
+                )
+            self._leave_out(excluded.reason, excluded.rows & has_original)
 
     def _spread(self, rows: int, axis: int, source: int) -> int:
         others = (target for target in range(self._grid.sizes[axis]) if target != source)
         return sum(self._grid.moved(rows, axis, source, target) for target in others)
 
-    def _of(self, kind: Kind) -> list[Objected]:
-        return [objected for objected in self._objected if objected.kind is kind]
+    def _of(self, kind: Kind) -> list[_ExcludedRows]:
+        return [excluded for excluded in self._excluded if excluded.kind is kind]
 
     def _rows_of(self, kind: Kind) -> int:
         rows = 0
-        for objected in self._of(kind):
-            rows |= objected.rows
+        for excluded in self._of(kind):
+            rows |= excluded.rows
         return rows
 
     def _first_reason(self, kind: Kind, rows: int) -> str:
-        return next(objected.reason for objected in self._of(kind) if objected.rows & rows)
+        return next(excluded.reason for excluded in self._of(kind) if excluded.rows & rows)
 
     def _matching(self, values: Mapping[str, Sequence[Value]]) -> int:
         rows = self._grid.everything
@@ -188,13 +200,58 @@ def _simplest_first(axis: str, values: Sequence[Value]) -> list[int]:
     def complexity(index: int) -> tuple[int, ...]:
         value = values[index]
         if axis == "parallel":
-            return value.meaning.cards, value.meaning.ep
+            return value.parsed.cards, value.parsed.ep
         if axis in ("sleep", "nz"):
-            return (value.meaning,)
+            return (value.parsed,)
         if axis in ("graph", "launcher"):
             return (value.label not in ("eager", "serve"),)
         if axis == "model":
-            return (value.meaning.weights_gib or 0,)
+            return (value.parsed.weights_gib or 0,)
         return (len(value.layers),)
 
     return sorted(range(len(values)), key=complexity)
+
+
+def _excluded_by_limits(matrix: Matrix, grid: Grid, backend: Backend) -> Iterator[_ExcludedRows]:
+    if limit := matrix.layer.settings.rules_out(backend.release, backend.soc):
+        yield _ExcludedRows(Kind.UNSUPPORTED, f"{matrix.path.name} {limit}", grid.everything)
+    for (axis, values), having in zip(matrix.axes.items(), grid.having, strict=True):
+        for value, rows in zip(values, having, strict=True):
+            for layer in value.layers:
+                if limit := layer.settings.rules_out(backend.release, backend.soc):
+                    yield _ExcludedRows(Kind.UNSUPPORTED, f"{axis} {value.label} {limit}", rows)
+
+
+def _excluded_by_rule(matrix: Matrix, grid: Grid, rule: Rule) -> Iterator[_ExcludedRows]:
+    read = [
+        (position, axis)
+        for position, (axis, values) in enumerate(matrix.axes.items())
+        if any(_is_read(axis, values, what) for what in rule.reads)
+    ]
+    positions = [position for position, _ in read]
+    rows: dict[tuple[Kind, str, tuple[tuple[str, str | int], ...]], int] = defaultdict(int)
+    for indices in itertools.product(*(range(grid.sizes[position]) for position in positions)):
+        values = {axis: matrix.axes[axis][index] for (_, axis), index in zip(read, indices, strict=True)}
+        if exclusion := rule.check(*(_argument(matrix.layer, values, what) for what in rule.reads)):
+            key = exclusion.kind, exclusion.reason, tuple(exclusion.duplicate_of.items())
+            rows[key] |= grid.where(zip(positions, indices, strict=True))
+    return (
+        _ExcludedRows(kind, reason, found, duplicate_of)
+        for (kind, reason, duplicate_of), found in rows.items()
+    )
+
+
+def _is_read(axis: str, values: Sequence[Value], what: str | tuple[str, ...]) -> bool:
+    if isinstance(what, str):
+        return what == axis
+    return any(layer.settings.lookup(what[:2]) is not UNSET for value in values for layer in value.layers)
+
+
+def _argument(base: Layer, values: dict[str, Value], what: str | tuple[str, ...]) -> Any:
+    if isinstance(what, str):
+        return values[what].parsed if what in values else DEFAULTS[what]
+    layers = [base, *(layer for value in values.values() for layer in value.layers)]
+    setting: Any = merge_all(layer.settings.lookup(what[:1]) for layer in layers)
+    for key in what[1:]:
+        setting = setting.get(key) if isinstance(setting, dict) else None
+    return setting

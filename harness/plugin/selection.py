@@ -22,7 +22,7 @@ def _fenced(keyword: str) -> str:
 
 
 def _exact(expression: str, run: RunState) -> str:
-    families = {value.meaning.family for matrix in run.planner.matrices for value in matrix.axes["model"]}
+    families = {value.parsed.family for matrix in run.planner.matrices for value in matrix.axes["model"]}
     keywords = {f"{family}_{feature}" for family in families for feature in FEATURES}
     return re.sub(r"[^\s()]+", lambda w: _fenced(w[0]) if w[0].lower() in keywords else w[0], expression)
 

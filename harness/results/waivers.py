@@ -11,7 +11,7 @@ from harness.documents import Lowered, OneOrMany, Schema, Word, fold, read_docum
 from harness.errors import Place
 from harness.files import SHIPPED
 from harness.matrix.case import Case
-from harness.matrix.limits import Releases, Soc, in_range
+from harness.matrix.settings import Releases, Soc, in_range
 
 FILE = Path("fixtures/waivers.yaml")
 

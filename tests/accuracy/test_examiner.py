@@ -91,7 +91,7 @@ def test_no_baseline_is_an_error_with_the_way_to_record_one(bench):
 
 def test_a_changed_tokenizer_or_task_is_refused(bench, tmp_path):
     (tmp_path / "own").mkdir()
-    original = bench.matrix().axes["model"][0].meaning.tasks[0].include_path
+    original = bench.matrix().axes["model"][0].parsed.tasks[0].include_path
     (tmp_path / "own" / "say.yaml").write_text(f"include: {original}/say.yaml\ndescription: 'Please '")
     bench.adopt(limit=20)
     with pytest.raises(HarnessError, match="the prompts, items or grading of say changed"):

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from harness.backends.ascend.backend import AscendBackend
-from harness.backends.ascend.release import knowledge, named_release
+from harness.backends.ascend.release import named_release, release_data
 from harness.backends.base import Options
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
@@ -40,13 +40,13 @@ def test_each_upstream_test_has_its_case_in_the_nightly_tier():
 
 
 def test_the_table_of_releases_is_true():
-    traits = (
+    features = (
         "acl_full acl_both ge nz_variable nz_key nz_1_converts_floats nz_mode_2 reload_weights w4a8_dense a5"
     )
     spans = [[int(minor) for minor in re.findall(r"\b0\.(\d+)", cell)] for cell in ROWS[0][1:]]
-    for release in map(named_release, knowledge().stacks):
+    for release in map(named_release, release_data().stacks):
         [column] = [
             index for index, span in enumerate(spans, 1) if span[0] <= release.version.minor <= span[-1]
         ]
-        for trait, row in zip(traits.split(), ROWS[2:], strict=False):
-            assert (row[column] == "yes") == release.has(trait), (str(release), row[0])
+        for feature, row in zip(features.split(), ROWS[2:], strict=False):
+            assert (row[column] == "yes") == release.has(feature), (str(release), row[0])

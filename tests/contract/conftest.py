@@ -7,8 +7,8 @@ from harness.backends.ascend.backend import AscendBackend
 from harness.backends.ascend.release import Release, named_release
 from harness.backends.base import Options, Site
 from harness.files import SHIPPED
-from harness.matrix.limits import SOCS
 from harness.matrix.loading import load_matrices
+from harness.matrix.settings import SOCS
 from harness.planning.planner import Planner
 from tests.contract.sources import RELEASES, source_of
 

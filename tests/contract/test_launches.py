@@ -12,6 +12,7 @@ from harness.backends.ascend.launch import NZ_VARIABLE
 from harness.backends.ascend.proof import converts
 from harness.backends.ascend.release import CUDAGRAPH_MODES
 from harness.files import ENGINE_PATH
+from harness.lint.settings.ascend import lint_ascend
 
 pytestmark = pytest.mark.contract
 
@@ -74,4 +75,4 @@ def test_each_variable_is_read(published):
 def test_the_shipped_matrices_set_nothing_dead(published):
     layers = list({layer: None for case, _ in published.launches() for layer in case.layers})
     plugin, vllm = published.ascend / "vllm_ascend", published.vllm / "vllm"
-    assert findings(layers, published.release.version, plugin, vllm) == {}
+    assert lint_ascend(layers, published.release.version, plugin, vllm) == {}

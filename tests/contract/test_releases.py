@@ -5,7 +5,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from harness.backends.ascend.release import knowledge, release_of_tree
+from harness.backends.ascend.release import release_data, release_of_tree
 from harness.files import SHIPPED
 from harness.matrix.catalog import read_catalog
 
@@ -14,14 +14,14 @@ pytestmark = pytest.mark.contract
 
 def test_its_code_has_the_traits_of_its_version(published):
     found = release_of_tree(published.ascend / "vllm_ascend", str(published.release), published.vllm / "vllm")
-    assert found.traits == published.release.traits
+    assert found.features == published.release.features
 
 
 @pytest.mark.parametrize("reported", ["0.0.0", "0.11.1.dev1637+g182b75ea8"])
 def test_a_development_build_is_recognised_whatever_it_reports(published, reported):
     vllm_version = published.release.stack["vllm"] + "+empty"
     found = release_of_tree(published.ascend / "vllm_ascend", reported, published.vllm / "vllm", vllm_version)
-    assert (found.version, found.traits) == (published.release.version, published.release.traits)
+    assert (found.version, found.features) == (published.release.version, published.release.features)
 
 
 def test_its_stack_is_the_one_it_pins(published):
@@ -37,12 +37,12 @@ def test_its_stack_is_the_one_it_pins(published):
 
 def test_ge_has_the_listed_models(published):
     registered = re.findall(r'"(\w+)ForCausalLM"', published.text("vllm_ascend/torchair/utils.py"))
-    listed = {name.replace("_", "") for name in knowledge().ge_model_types} - {"kimik2"}  # a DeepseekV3
+    listed = {name.replace("_", "") for name in release_data().ge_model_types} - {"kimik2"}  # a DeepseekV3
     assert {name.lower() for name in registered} == (listed if published.release.has("ge") else set())
 
 
 def test_published_scores_are_quoted_exactly(published):
-    for model in (entry.meaning for entry in read_catalog(SHIPPED / "matrices" / "models.yaml")):
+    for model in (entry.parsed for entry in read_catalog(SHIPPED / "matrices" / "models.yaml")):
         for task in model.tasks:
             quoted = task.published and re.match(r"vllm-ascend (\S+), (\S+)", task.published.source)
             if quoted and quoted[1] == published.release.version.base_version:

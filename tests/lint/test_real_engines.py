@@ -17,7 +17,7 @@ from harness.lint.settings.linter import lint_vllm
 from harness.lint.settings.scan import scan
 from harness.lint.settings.snapshots import shipped
 from harness.matrix.case import Layer
-from harness.matrix.limits import Limited
+from harness.matrix.settings import Limited
 from tests.contract.sources import RELEASES, source_of
 
 

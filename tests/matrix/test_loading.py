@@ -187,7 +187,7 @@ def test_your_catalog_applies_to_the_packaged_matrices(tmp_path, monkeypatch):
     (tmp_path / "matrices").mkdir()
     (tmp_path / "matrices/models.yaml").write_text("models: {tiny-qwen: {like: tiny-qwen, heads: 2}}")
     monkeypatch.chdir(tmp_path)
-    models = {value.token: value.meaning for matrix in load_matrices(None) for value in matrix.axes["model"]}
+    models = {value.id_part: value.parsed for matrix in load_matrices(None) for value in matrix.axes["model"]}
     assert models["tiny_qwen"].heads == 2
 
 

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.planning.cover import TooManyTuples, cover
-from harness.planning.grid import Grid
+from harness.planning.cover import Grid, TooManyTuples, cover
 
 
 def tuples_of(rows, strength):

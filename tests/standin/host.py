@@ -46,7 +46,7 @@ class StandinHost:
         self.project = folder / "project"  # where commands run
         self._runs = 0
         known = named_release(release)
-        self._facts = {"traits": sorted(known.traits), "memory_mb": 65536}
+        self._facts = {"traits": sorted(known.features), "memory_mb": 65536}
         self.set(cards=cards, soc=soc, busy=[], unhealthy=[], broken=False)
         (folder / "allocations").mkdir()
         self.engine_python = install_stack(folder / "engine", known)

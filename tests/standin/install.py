@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from harness.backends.ascend.release import knowledge
+from harness.backends.ascend.release import release_data
 from harness.lint.settings.snapshots import shipped
 
 
@@ -25,7 +25,7 @@ def install_stack(folder, release):
         write(site / name / "__init__.py", "import standin.libraries\n" if "torch" in name else "")
     write(site / "vllm/entrypoints/cli/main.py", "import standin.server\nstandin.server.main()\n")
     (site / "standin").symlink_to(Path(__file__).with_name("engine"))
-    _write_traits(site, release)
+    _write_features(site, release)
     _write_settings(site, release)
     return python
 
@@ -38,16 +38,16 @@ def write(path, text, mode=0o644):
     path.chmod(mode)
 
 
-def _write_traits(site, release):
-    """The harness tells a release's traits by searching its source: leave what it looks for, in comments."""
-    for name, trait in knowledge().traits.items():
+def _write_features(site, release):
+    """The harness searches a release's source for its features: leave what it looks for, in comments."""
+    for name, feature in release_data().features.items():
         text = ""
-        if release.has(name) == bool(trait.has):
-            pattern = trait.has or trait.lacks
+        if release.has(name) == bool(feature.has):
+            pattern = feature.has or feature.lacks
             first_choice = re.sub(r"(?<!\\)\(([^|]*)\|[^)]*\)", r"\1", pattern).partition("|")[0]
             text = re.sub(r"\.\*|\\", "", first_choice.replace(r"\s+", " "))
-            assert re.search(pattern, text), f"the stand-in cannot imitate the trait {name}"
-        write(site / trait.source.replace("**/", "").replace("*", ""), f"# {text}\n")
+            assert re.search(pattern, text), f"the stand-in cannot imitate the feature {name}"
+        write(site / feature.source.replace("**/", "").replace("*", ""), f"# {text}\n")
 
 
 def _write_settings(site, release):

@@ -16,7 +16,7 @@ from harness.backends.ascend.installation import (
 )
 from harness.backends.ascend.launch import ascend_launch
 from harness.backends.ascend.modelscope import fetch_from_modelscope
-from harness.backends.ascend.release import Release, knowledge, named_release
+from harness.backends.ascend.release import Release, named_release, release_data
 from harness.backends.ascend.rules import AscendRules
 from harness.backends.base import Backend, Card, Evidence, Launch, Options, Progress, Site
 from harness.backends.downloads import fetch_weights
@@ -70,7 +70,7 @@ class AscendBackend(Backend):
         has_ray = self._installation is None or "ray" in self._installation.folders
         # With --soc, a plan may be for another chip than the one in this host.
         usable = (d.card for d in self._devices if d.card.healthy and d.soc in (self.soc, None))
-        memory_mb = min((card.memory_mb for card in usable), default=knowledge().memory_mb[self.soc])
+        memory_mb = min((card.memory_mb for card in usable), default=release_data().memory_mb[self.soc])
         return AscendRules(self._release, self.soc, memory_mb, has_ray).all()
 
     def launch(self, case: Case, site: Site) -> Launch:
@@ -139,10 +139,10 @@ class AscendBackend(Backend):
             if not self._options.planning_only:
                 raise not_installed(self._options.engine_python)
             self._assumed.add("vllm-ascend")
-            return named_release(knowledge().assumed["release"])
+            return named_release(release_data().assumed["release"])
         if not release.is_supported:
             raise HarnessError(
-                f"vllm-ascend {release} is too old: npu-matrix needs {knowledge().oldest} or later."
+                f"vllm-ascend {release} is too old: npu-matrix needs {release_data().oldest} or later."
             )
         return release
 
@@ -163,4 +163,4 @@ class AscendBackend(Backend):
                 "If it is one, give --soc."
             )
         self._assumed.add("soc")
-        return knowledge().assumed["soc"]
+        return release_data().assumed["soc"]

@@ -12,7 +12,7 @@ from harness.backends.ascend.installation import (
     find_release,
     not_installed,
 )
-from harness.backends.ascend.release import Release, knowledge
+from harness.backends.ascend.release import Release, release_data
 from harness.backends.base import Options
 from harness.backends.diagnosis import Diagnosis
 from harness.errors import HarnessError
@@ -82,7 +82,7 @@ def _examine_release(diagnosis: Diagnosis, release: Release) -> None:
     diagnosis.expected_versions = release.stack
     diagnosis.max_sleep_level = release.max_sleep_level
     if not release.is_supported:
-        raise HarnessError(f"vllm-ascend {release} is too old. Install {knowledge().oldest} or later.")
+        raise HarnessError(f"vllm-ascend {release} is too old. Install {release_data().oldest} or later.")
     diagnosis.graphs = release.graphs
     if diagnosis.soc == "310p":
         diagnosis.graphs = ["eager", *["acl_decode"] * release.has("310p_acl_decode")]

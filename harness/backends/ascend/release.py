@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from harness.documents import Schema, read_document
 from harness.errors import HarnessError
-from harness.matrix.limits import in_range
+from harness.matrix.settings import in_range
 
 # The graph axis in vLLM's words. GE is no ACL graph, and has a switch of its own.
 CUDAGRAPH_MODES = {
@@ -22,7 +22,7 @@ CUDAGRAPH_MODES = {
 }
 
 
-class Trait(Schema):
+class Feature(Schema):
     says: str
     releases: str
     source: str
@@ -37,24 +37,24 @@ class Trait(Schema):
         return any(pattern.search(file.read_bytes()) for file in folder.glob(files)) == bool(self.has)
 
 
-class Knowledge(Schema):
+class ReleaseData(Schema):
     oldest: str
     assumed: dict[str, str]
-    traits: dict[str, Trait]
+    features: dict[str, Feature]
     ge_model_types: list[str]
     memory_mb: dict[str, int]
     stacks: dict[str, dict[str, str]]
 
 
 @cache
-def knowledge() -> Knowledge:
-    return read_document(Path(__file__).with_name("releases.yaml")).parse(Knowledge)
+def release_data() -> ReleaseData:
+    return read_document(Path(__file__).with_name("releases.yaml")).parse(ReleaseData)
 
 
 @dataclass(frozen=True)
 class Release:
     version: Version  # for a development tree, the release that it behaves like
-    traits: frozenset[str]
+    features: frozenset[str]
     reported: str  # what it calls itself
     plugin: Path | None = None  # the vllm_ascend and vllm package folders, if at hand
     vllm: Path | None = None
@@ -63,20 +63,20 @@ class Release:
         is_alias = self.is_supported and self.reported != str(self.version)
         return f"{self.reported} (like {self.version})" if is_alias else self.reported
 
-    def has(self, trait: str) -> bool:
-        assert trait in knowledge().traits, trait
-        return trait in self.traits
+    def has(self, feature: str) -> bool:
+        assert feature in release_data().features, feature
+        return feature in self.features
 
     @property
     def stack(self) -> dict[str, str]:
         """The versions of vllm, torch, torch_npu and cann that go with it, if known."""
-        stacks = knowledge().stacks.items()
+        stacks = release_data().stacks.items()
         return next((stack for name, stack in stacks if Version(name).release == self.version.release), {})
 
     @property
     def graphs(self) -> list[str]:
         """The values of the graph axis that it runs as they are labelled."""
-        return [graph for graph in CUDAGRAPH_MODES if graph not in knowledge().traits or self.has(graph)]
+        return [graph for graph in CUDAGRAPH_MODES if graph not in release_data().features or self.has(graph)]
 
     @property
     def max_sleep_level(self) -> int:
@@ -84,7 +84,7 @@ class Release:
 
     @property
     def is_supported(self) -> bool:
-        return self.version >= Version(knowledge().oldest)
+        return self.version >= Version(release_data().oldest)
 
 
 def named_release(name: str) -> Release:
@@ -94,37 +94,41 @@ def named_release(name: str) -> Release:
         raise HarnessError(
             f"--release {name}: neither a version, such as 0.23.0, nor a checkout of vllm-ascend."
         ) from None
-    return Release(version, _traits(version, None, None), str(version))
+    return Release(version, _features(version, None, None), str(version))
 
 
 def release_of_tree(plugin: Path, reported: str, vllm: Path | None = None, vllm_version: str = "") -> Release:
     version = _version(reported)
     if version.is_devrelease or version.local or not any(version.release):
         version = _most_alike(plugin, version, _version(vllm_version))
-    return Release(version, _traits(version, plugin, vllm), reported or "checkout", plugin, vllm)
+    return Release(version, _features(version, plugin, vllm), reported or "checkout", plugin, vllm)
 
 
 def _most_alike(plugin: Path, reported: Version, vllm: Version) -> Version:
     """A development build is named after the last tag behind it, which can be many releases back."""
-    found = _traits(reported, plugin, None)
+    found = _features(reported, plugin, None)
     if not found & {"nz_variable", "nz_key"}:  # older than any release that is described
         return reported
-    own = {name for name, trait in knowledge().traits.items() if trait.source.startswith("vllm_ascend/")}
+    own = {
+        name for name, feature in release_data().features.items() if feature.source.startswith("vllm_ascend/")
+    }
 
     def likeness(release: Release) -> tuple[int, bool, bool, Version]:
         same_vllm = Version(release.stack["vllm"]).release == vllm.release
         same_number = release.version.release[:2] == reported.release[:2]
-        return -len((release.traits ^ found) & own), same_vllm, same_number, release.version
+        return -len((release.features ^ found) & own), same_vllm, same_number, release.version
 
-    known = map(named_release, knowledge().stacks)
+    known = map(named_release, release_data().stacks)
     # By minor version, since the builds that follow 0.11.0 on its branch are called 0.11.1.devN.
     candidates = [release for release in known if release.version.release[:2] >= reported.release[:2]]
     return max(candidates, key=likeness).version if candidates else reported
 
 
-def _traits(version: Version, plugin: Path | None, vllm: Path | None) -> frozenset[str]:
+def _features(version: Version, plugin: Path | None, vllm: Path | None) -> frozenset[str]:
     packages = {"vllm_ascend": plugin, "vllm": vllm}
-    return frozenset(name for name, trait in knowledge().traits.items() if trait.holds(version, packages))
+    return frozenset(
+        name for name, feature in release_data().features.items() if feature.holds(version, packages)
+    )
 
 
 def _version(text: str) -> Version:

@@ -3,10 +3,10 @@
 oldest: 0.11.0
 assumed: {release: 0.23.0.post1, soc: a2} # by `plan` and `lint`, where nothing can be detected
 
-# A tree has a trait if a file that `source` names `has` the pattern, or if none does where it is given as
-# `lacks`. `releases` says the same of a bare version number. Where the newest releases have a trait, it is
+# A tree has a feature if a file that `source` names `has` the pattern, or if none does where it is given as
+# `lacks`. `releases` says the same of a bare version number. Where the newest releases have a feature, it is
 # told by the absence of the old code if possible, which survives a refactoring.
-traits:
+features:
   ge:
     says: GE (torchair) graphs
     releases: "<0.12"

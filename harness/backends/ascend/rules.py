@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from harness.backends.ascend.proof import converts
-from harness.backends.ascend.release import CUDAGRAPH_MODES, Release, knowledge
-from harness.backends.rules import Kind, Objection, Rule
+from harness.backends.ascend.release import CUDAGRAPH_MODES, Release, release_data
+from harness.backends.rules import Exclusion, Kind, Rule
 from harness.matrix.case import effective_dtype
 from harness.matrix.models import Model
 from harness.matrix.parallel import Parallel
@@ -15,8 +15,8 @@ MOST_FOR_WEIGHTS = 0.85
 _DTYPE = ("serve", "dtype")
 
 
-def _not_here(reason: str) -> Objection:
-    return Objection(Kind.NOT_HERE, reason)
+def _unsupported(reason: str) -> Exclusion:
+    return Exclusion(Kind.UNSUPPORTED, reason)
 
 
 @dataclass(frozen=True)
@@ -38,79 +38,83 @@ class AscendRules:
             Rule(("sleep", "nz"), self._waking),
         ]
 
-    def _chip(self, model: Model, graph: str | None, sleep: int, dtype: str | None) -> Objection | None:
+    def _chip(self, model: Model, graph: str | None, sleep: int, dtype: str | None) -> Exclusion | None:
         release = self.release
         if self.soc == "a5" and not release.has("a5"):
-            return _not_here(f"vllm-ascend {release} does not know the A5 chip")
+            return _unsupported(f"vllm-ascend {release} does not know the A5 chip")
         if self.soc != "310p":
             return None
         if effective_dtype(model, dtype) == "bfloat16":
-            return _not_here("310P has no bfloat16: set `dtype: float16` under `serve`")
+            return _unsupported("310P has no bfloat16: set `dtype: float16` under `serve`")
         if model.mla:
-            return _not_here("310P has no MLA attention")
+            return _unsupported("310P has no MLA attention")
         if model.quantization and not (model.quantization.startswith("w8a8") and release.has("310p_w8a8")):
-            return _not_here(f"vllm-ascend {release} has no {model.quantization.upper()} on 310P")
+            return _unsupported(f"vllm-ascend {release} has no {model.quantization.upper()} on 310P")
         if graph not in (None, "eager") and not (graph == "acl_decode" and release.has("310p_acl_decode")):
-            return _not_here(f"vllm-ascend {release} has no graph {graph} on 310P")
-        return _not_here("310P keeps its weights in NZ, which waking does not support") if sleep else None
+            return _unsupported(f"vllm-ascend {release} has no graph {graph} on 310P")
+        return _unsupported("310P keeps its weights in NZ, which waking does not support") if sleep else None
 
-    def _graph(self, model: Model, graph: str | None) -> Objection | None:
+    def _graph(self, model: Model, graph: str | None) -> Exclusion | None:
         if graph and graph not in self.release.graphs:
             missing = "GE (torchair) graphs" if graph == "ge" else f"{CUDAGRAPH_MODES[graph]} graphs"
-            return _not_here(f"vllm-ascend {self.release} has no {missing}, and silently runs another mode")
+            return _unsupported(
+                f"vllm-ascend {self.release} has no {missing}, and silently runs another mode"
+            )
         if graph == "acl_full" and model.mla:
-            return _not_here("with an MLA model, FULL graphs silently become FULL_DECODE_ONLY")
-        if graph == "ge" and model.model_type and model.model_type not in knowledge().ge_model_types:
-            return _not_here(f"GE has no implementation of {model.model_type} models")
+            return _unsupported("with an MLA model, FULL graphs silently become FULL_DECODE_ONLY")
+        if graph == "ge" and model.model_type and model.model_type not in release_data().ge_model_types:
+            return _unsupported(f"GE has no implementation of {model.model_type} models")
         return None
 
-    def _ge_stages(self, graph: str | None, parallel: Parallel) -> Objection | None:
+    def _ge_stages(self, graph: str | None, parallel: Parallel) -> Exclusion | None:
         # Its runner looks up layer 0's attention metadata, which only the first stage has.
         return (
-            _not_here("GE fails past the first pipeline stage") if graph == "ge" and parallel.pp > 1 else None
+            _unsupported("GE fails past the first pipeline stage")
+            if graph == "ge" and parallel.pp > 1
+            else None
         )
 
-    def _quantization(self, model: Model, sleep: int) -> Objection | None:
+    def _quantization(self, model: Model, sleep: int) -> Exclusion | None:
         if model.quantization == "w4a8" and model.experts == 0 and not self.release.has("w4a8_dense"):
-            return _not_here(f"vllm-ascend {self.release} has no W4A8 for dense models")
+            return _unsupported(f"vllm-ascend {self.release} has no W4A8 for dense models")
         if model.quantization and sleep == 2 and not self.release.has("reload_weights"):
-            return _not_here(
+            return _unsupported(
                 f"vllm-ascend {self.release} cannot reload quantized weights after level 2 sleep"
             )
         return None
 
-    def _memory(self, model: Model, parallel: Parallel) -> Objection | None:
+    def _memory(self, model: Model, parallel: Parallel) -> Exclusion | None:
         # Experts are spread over DP ranks too, with or without EP. A dense model is copied to each.
         sharing = parallel.tp * parallel.pp if model.experts == 0 else parallel.cards
         card_gib = self.memory_mb / 1024
         if model.weights_gib and model.weights_gib / sharing > MOST_FOR_WEIGHTS * card_gib:
-            return _not_here(
+            return _unsupported(
                 f"{model.weights_gib:g} GiB of weights do not fit on {sharing} x {card_gib:.0f} GiB of memory"
             )
         return None
 
-    def _executor(self, executor: str | None) -> Objection | None:
+    def _executor(self, executor: str | None) -> Exclusion | None:
         missing = executor == "ray" and not self.has_ray
-        return _not_here("Ray is not installed in the engine's environment") if missing else None
+        return _unsupported("Ray is not installed in the engine's environment") if missing else None
 
-    def _nz(self, model: Model, nz: int | None, dtype: str | None) -> Objection | None:
+    def _nz(self, model: Model, nz: int | None, dtype: str | None) -> Exclusion | None:
         if nz is None:
             return None
         if nz == 2 and not self.release.has("nz_mode_2"):
-            return _not_here(f"vllm-ascend {self.release} has no NZ mode 2, and silently runs mode 1")
+            return _unsupported(f"vllm-ascend {self.release} has no NZ mode 2, and silently runs mode 1")
         dtype = effective_dtype(model, dtype)
         if nz == 0:
             forced = converts(dtype, 0, self.release, self.soc)
-            return _not_here("310P converts weights to NZ whatever the mode") if forced else None
+            return _unsupported("310P converts weights to NZ whatever the mode") if forced else None
         dtypes = (dtype, "int8") if model.quantization else (dtype,)
         layouts = [
             [converts(each, mode, self.release, self.soc) for each in dtypes] for mode in range(nz + 1)
         ]
         if layouts[nz] == layouts[nz - 1]:
             reason = f"NZ {nz} converts the same {'/'.join(dtypes)} weights as NZ {nz - 1}"
-            return Objection(Kind.REPEAT, reason, {"nz": nz - 1})
+            return Exclusion(Kind.DUPLICATE, reason, {"nz": nz - 1})
         return None
 
-    def _waking(self, sleep: int, nz: int | None) -> Objection | None:
+    def _waking(self, sleep: int, nz: int | None) -> Exclusion | None:
         reason = "waking with NZ on is refused; one case for each model and NZ mode checks that"
-        return Objection(Kind.REFUSED, reason) if sleep and nz else None
+        return Exclusion(Kind.EXPECTED_ERROR, reason) if sleep and nz else None

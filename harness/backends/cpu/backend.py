@@ -14,7 +14,7 @@ from harness.backends.cpu import install
 from harness.backends.cpu.generated import generated_model
 from harness.backends.downloads import fetch_weights
 from harness.backends.fingerprint import describe_code, find_packages
-from harness.backends.rules import Kind, Objection, Rule
+from harness.backends.rules import Exclusion, Kind, Rule
 from harness.files import cache_folder
 from harness.lint.finding import Finding
 from harness.lint.settings.linter import lint_vllm
@@ -37,25 +37,25 @@ _DEFAULT_OPTIONS = {
 _UNSET = ("VLLM_TARGET_DEVICE", "VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "PYTHONPATH", "PYTHONHOME")
 
 
-def _graph_exists(graph: str | None) -> Objection | None:
+def _graph_exists(graph: str | None) -> Exclusion | None:
     if graph in (None, "eager", "compile"):
         return None
-    return Objection(Kind.NEVER, f"the CPU has no {graph} graphs, only eager and compile")
+    return Exclusion(Kind.INVALID, f"the CPU has no {graph} graphs, only eager and compile")
 
 
-def _nz_exists(nz: int | None) -> Objection | None:
-    return Objection(Kind.NEVER, "NZ is a weight format of Ascend chips") if nz else None
+def _nz_exists(nz: int | None) -> Exclusion | None:
+    return Exclusion(Kind.INVALID, "NZ is a weight format of Ascend chips") if nz else None
 
 
-def _weights_are_plain(model: Model) -> Objection | None:
+def _weights_are_plain(model: Model) -> Exclusion | None:
     if model.quantization:
-        return Objection(Kind.NEVER, f"{model.quantization} weights need Ascend kernels")
+        return Exclusion(Kind.INVALID, f"{model.quantization} weights need Ascend kernels")
     return None
 
 
-def _launcher_takes_layout(launcher: str, parallel: Parallel) -> Objection | None:
+def _launcher_takes_layout(launcher: str, parallel: Parallel) -> Exclusion | None:
     if launcher == "external" and parallel.pp > 1:
-        return Objection(Kind.NOT_HERE, "vLLM's external launcher crashes on prompt logprobs under PP")
+        return Exclusion(Kind.UNSUPPORTED, "vLLM's external launcher crashes on prompt logprobs under PP")
     return None
 
 
