@@ -4,21 +4,28 @@ import argparse
 import json
 from pathlib import Path
 
+from harness.terminal import printable
 from harness.triage.reader import triage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("log", type=Path, metavar="LOG", help="an engine's log, such as a case's server.log")
+    parser.add_argument(
+        "log", type=Path, metavar="LOG", help="an engine's log: a file, a .gz, a pipe, or - for stdin"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cause = triage(arguments.log)
+    log = arguments.log
+    if log == Path("-"):
+        log = Path("/dev/stdin")
+    cause = triage(log)
     if arguments.json:
-        print(json.dumps({"class": cause.kind, **cause.model_dump(exclude={"kind"})}, indent=1))
+        text = json.dumps({"class": cause.kind, **cause.model_dump(exclude={"kind"})}, indent=1)
+        print(text.replace("##", r"#\u0023"))  # the same JSON, with nothing that a CI runner obeys
         return 0
-    print(f"{cause.title} ({cause.kind})")
+    print(printable(f"{cause.title} ({cause.kind})"))
     if cause.line:
-        print(f"{arguments.log}:{cause.line}: {cause.text}")
+        print(printable(f"{arguments.log}:{cause.line}: {cause.text}"))
     print(cause.remedy)
     return 0

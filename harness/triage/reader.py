@@ -1,23 +1,34 @@
 """Picks the line of a log that explains a failure: seldom the last error, or the loudest."""
 
+import codecs
+import contextlib
+import gzip
+import io
 import os
 import re
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from harness.errors import HarnessError
 from harness.secrets import scrub
 from harness.triage.cause import Cause
-from harness.triage.signatures import EXCEPTION, SIGNATURES, Role, Signature
+from harness.triage.signatures import CHATTER, EXCEPTION, SIGNATURES, Role, Signature
 
 _BLOCK_BYTES = 1 << 18
 _LINE_BYTES = 2000  # of a longer line, this much is read
+_TRACEBACK_BYTES = 4000  # how far above a line its signature's `below` may stand
 _REPORT_LINES = 30  # how far the details of one error report may trail its first line
 _LINES_BEFORE, _LINES_AFTER = 8, 4
 
-# vLLM logs prompts, and tracebacks that it recovers from, at these levels.
-_CHATTER = re.compile(r"\b(DEBUG|INFO|WARNING) (\d{4}-)?\d\d-\d\d ")
+_GZIP = b"\x1f\x8b"
+_OTHER_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # zip, bzip2, xz, zstd
+
+# torchcodec quotes an exception for each FFmpeg that it tried. vLLM then carries on without it.
+_QUOTED_ERRORS = re.compile(rb"\[start of (libtorchcodec loading traceback)\].*?\[end of \1\]", re.DOTALL)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|(?<![\w.])\d[\d.]*|(?<!\w)/[\w./-]+")
 
@@ -30,37 +41,92 @@ class _Hit(NamedTuple):
     text: str
 
 
-def triage(log: Path) -> Cause:
-    """Reads the log once, in blocks, so its size does not matter to memory."""
+def triage(log: Path, served_from: int | None = None) -> Cause:
+    """Return the cause that a log shows. It is read in blocks, so its size does not matter to memory.
+
+    ``served_from`` is the log's size when the server first answered: it survived the errors before that.
+    """
     try:
-        with log.open("rb") as file:
-            hit = _choose(list(_first_hits(file)))
-            if hit:
-                return _explain(hit, file)
-            return Cause(
-                kind="undetermined",
-                title="The log shows no error",
-                remedy="If the engine ended or hung, it was from outside or in silence: look in `dmesg`.",
-                context=_lines_before(file, file.tell()),
-            )
-    except OSError as error:
-        raise HarnessError(f"{log} cannot be read as a log file: {error.strerror or error}.") from None
+        with _open(log) as file:
+            return _read(file, served_from)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise HarnessError(f"{log} cannot be read as a log file: {reason}.") from None
 
 
-def _first_hits(file: BinaryIO) -> Iterator[_Hit]:
-    """The first line, if any, for each mark of each signature."""
-    unseen = [(signature, mark) for signature in SIGNATURES for mark in range(len(signature.marks))]
+def triage_answer(text: str) -> Cause:
+    """Return the cause that the text of an HTTP error shows. It has no line in the log."""
+    cause = _read(io.BytesIO(text.encode(errors="replace")), served_from=0)
+    return cause.model_copy(update={"line": None})
+
+
+@contextlib.contextmanager
+def _open(log: Path) -> Iterator[BinaryIO]:
+    """Yield the log as UTF-8 that can be read twice, also from a pipe, gzip or PowerShell's UTF-16."""
+    with contextlib.ExitStack() as stack:
+        file: BinaryIO = stack.enter_context(log.open("rb"))
+        if not file.seekable():
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, copy)
+            file = copy
+        if _begins_with(file, _GZIP):
+            file = cast(BinaryIO, stack.enter_context(gzip.open(file)))
+        if _begins_with(file, *_OTHER_ARCHIVES):
+            raise HarnessError(f"{log} is an archive. Unpack it first: only gzip is read as it is.")
+        if _begins_with(file, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            for line in codecs.iterdecode(iter(lambda: file.read(_BLOCK_BYTES), b""), "utf-16", "replace"):
+                copy.write(line.encode())
+            copy.seek(0)
+            file = copy
+        yield file
+
+
+def _begins_with(file: BinaryIO, *marks: bytes) -> bool:
+    file.seek(0)
+    head = file.read(8)
+    file.seek(0)
+    return head.startswith(marks)
+
+
+def _read(file: BinaryIO, served_from: int | None) -> Cause:
+    hit = _choose(list(_first_hits(file, served_from)))
+    if hit:
+        return _explain(hit, file)
+    return Cause(
+        kind="undetermined",
+        title="The log shows no error",
+        remedy="If the engine ended or hung, it was from outside or in silence: look in `dmesg`.",
+        context=_lines_before(file, file.tell()),
+    )
+
+
+def _first_hits(file: BinaryIO, served_from: int | None) -> Iterator[_Hit]:
+    """Yield the first line, if any, for each mark of each signature."""
+    unseen = []
+    for signature in SIGNATURES:
+        if served_from is None or not signature.only_at_start:
+            unseen += [(signature, mark) for mark in range(len(signature.marks))]
     lines = offset = 0
     while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
+        block = _QUOTED_ERRORS.sub(_blank, block)
         for signature, mark in list(unseen):
             for start, text in _lines_with(signature.marks[mark], block):
-                if _matches(signature, signature.marks[mark], text):
+                if offset + start < (served_from or 0) and signature.role != Role.DECISIVE:
+                    continue
+                above = block[max(0, start - _TRACEBACK_BYTES) : start]
+                if signature.below.encode() in above and _matches(signature, signature.marks[mark], text):
                     unseen.remove((signature, mark))
                     line = lines + block.count(b"\n", 0, start) + 1
                     yield _Hit(signature, mark, line, offset + start, text)
                     break
         lines += block.count(b"\n")
         offset += len(block)
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    """Return spaces in place of the text, so that offsets and line numbers stay true."""
+    return re.sub(rb"[^\n]", b" ", match[0])
 
 
 def _lines_with(mark: str, block: bytes) -> Iterator[tuple[int, str]]:
@@ -73,7 +139,7 @@ def _lines_with(mark: str, block: bytes) -> Iterator[tuple[int, str]]:
 
 
 def _matches(signature: Signature, mark: str, line: str) -> bool:
-    if signature.role != Role.HINT and _CHATTER.search(line):
+    if signature.role in (Role.CAUSE, Role.SYMPTOM) and CHATTER.search(line):
         return False
     # Six digits may as well be a process id or a count.
     if mark.isdigit() and not re.search(rf"(?i)(code|code is|result|ret|error)\W{{1,3}}{mark}\b", line):
@@ -94,8 +160,12 @@ def _choose(hits: list[_Hit]) -> _Hit | None:
         if hit.signature.role == first.signature.role and 0 <= hit.line - first.line <= _REPORT_LINES
     ]
     if first.signature.vague:
-        first = next((hit for hit in report if hit.signature.title and not hit.signature.vague), first)
+        first = next((hit for hit in report if _is_detail(hit.signature)), first)
     return min((hit for hit in report if hit.signature is first.signature), key=lambda hit: hit.mark)
+
+
+def _is_detail(signature: Signature) -> bool:
+    return bool(signature.title) and not signature.vague and not signature.aftermath
 
 
 def _came_first(hit: _Hit, hits: list[_Hit]) -> bool:
@@ -103,14 +173,9 @@ def _came_first(hit: _Hit, hits: list[_Hit]) -> bool:
     earlier = (other for other in hits if other.line < hit.line and other.signature.role != Role.HINT)
     return all(
         other.signature.kind == "infrastructure"
-        or (_opens_report(other.signature) and hit.line - other.line <= _REPORT_LINES)
+        or (other.signature.unexplained and hit.line - other.line <= _REPORT_LINES)
         for other in earlier
     )
-
-
-def _opens_report(signature: Signature) -> bool:
-    """An unknown exception or error code, which the lines below it may yet explain."""
-    return signature.kind == "undetermined" and (signature.vague or not signature.title)
 
 
 def _explain(hit: _Hit, file: BinaryIO) -> Cause:
@@ -120,7 +185,7 @@ def _explain(hit: _Hit, file: BinaryIO) -> Cause:
     after = _shown(file.read(_LINE_BYTES * (_LINES_AFTER + 1)))[1 : _LINES_AFTER + 1]
     return Cause(
         kind=hit.signature.kind,
-        title=hit.signature.title or _exception_title(text),
+        title=hit.signature.title.format(hit.signature.name(text)) or _exception_title(text),
         remedy=hit.signature.remedy,
         line=hit.line,
         text=text,

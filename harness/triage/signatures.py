@@ -15,9 +15,10 @@ from harness.triage.cause import Kind
 class Role(IntEnum):
     """How much a line says about the cause; the lowest role in a log decides."""
 
-    CAUSE = 0
-    SYMPTOM = 1  # a timeout, a death or an unknown exception: telling only if it came first
-    HINT = 2  # a wrapper, an echo from another rank, or something that healthy servers print too
+    DECISIVE = 0  # the run could not have worked, so nothing else in it says anything about the engine
+    CAUSE = 1
+    SYMPTOM = 2  # a timeout, a death or an unknown exception: telling only if it came first
+    HINT = 3  # a wrapper, an echo from another rank, or something that healthy servers print too
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,22 @@ class Signature:
     role: Role = Role.CAUSE
     vague: bool = False  # gives way to a cause that the same error report goes on to name
     when: Callable[[str], object] = bool  # a further test of the line
+    below: str = ""  # text that must stand shortly above the line, such as a frame of its traceback
+    name: Callable[[str], str] = str  # finds in the line what fills the title's "{}"
+    unexplained: bool = False  # the lines below it may yet show that the infrastructure was at fault
+    aftermath: bool = False  # follows any crash, so it is no detail of an earlier error report
+    only_at_start: bool = False  # once the server has served, these words do not excuse the engine
+
+
+KILLED = "A process was killed from outside"
+
+# After one of these lines the engine answers no more, though its API server may linger.
+_DEATH = re.compile(
+    r"EngineCore (encountered a fatal error|failed to start)|AsyncLLM output_handler failed"
+    r"|(Worker proc|Engine core proc|RayWorkerProc) \S+ died unexpectedly|Waiting for connections to close"
+)
+# vLLM logs prompts, and tracebacks that it recovers from, at these levels.
+CHATTER = re.compile(r"\b(DEBUG|INFO|WARNING) (\d{4}-)?\d\d-\d\d ")
 
 
 # Room for the prefixes that vLLM, Ray and torchrun put before a traceback's last line.
@@ -38,7 +55,22 @@ _WRAPPERS = re.compile(
     r"EngineDeadError|EngineGenerateError|ChildFailedError|CancelledError|VLLMValidationError"
     r"|initialization failed|Worker failed with error|RPC call to|Connection (closed|reset) by peer"
     r"|TimeoutError$|Timed out waiting|RuntimeError: cancelled|error code( is |:)"
+    r"|Could not load libtorchcodec"
 )
+# The prefixes of a worker's or an engine core's lines. With one card, the core is the worker.
+_WORKER = re.compile(
+    r"\((Worker|VllmWorker|EngineCore|RayWorker)|\[rank\d+\]"
+    r"|\[(multiproc_executor|multiproc_worker_utils|worker_base|core)\.py:\d+\]"
+)
+_REFUSAL = re.compile(
+    r"(ValueError|NotImplementedError): .*(not (yet |currently )?support|[Uu]nsupported|only support"
+    r"|not compatible|incompatible|[Pp]lease (set|use|install|upgrade))"
+)
+# A return code, or a message ID such as EZ1001. ERR99999 is left out: it follows any Python exception.
+_CANN_CODE = re.compile(
+    r"(?:error code(?: is |: ?)|runtime result = )(\d+)|\b(E[A-Z\d]\d{4})(?::|\[PID)|\) (ERR0\d{4}) "
+)
+_NOT_EMULATED = re.compile(r"""(?:NotEmulated(?:: |\(\\?["'])([^{}]+?)|([^\s"'({}]+)) is not emulated""")
 _BUGS = {
     "AssertionError",
     "AttributeError",
@@ -52,9 +84,37 @@ _BUGS = {
 }
 
 
+def announces_death(line: str) -> bool:
+    """Return whether this line of a log says that the engine has died."""
+    return bool(_DEATH.search(line)) and not CHATTER.search(line)
+
+
 def _raised(line: str) -> str | None:
     match = EXCEPTION.search(line)
     return match[2] if match and not _WRAPPERS.search(line) else None
+
+
+def _raised_in_worker(line: str) -> bool:
+    return bool(_raised(line) and _WORKER.search(line))
+
+
+def _cann_code(line: str) -> str:
+    match = _CANN_CODE.search(line)
+    if not match:
+        return ""
+    return match[1] or match[2] or match[3]
+
+
+def _lacks_resource(line: str) -> bool:
+    """CANN's return codes that begin with 2 say that a resource or a feature is not available."""
+    return bool(re.fullmatch(r"2\d{5}", _cann_code(line)))
+
+
+def _missing_kernel(line: str) -> str:
+    match = _NOT_EMULATED.search(line)
+    if not match or re.search(r"\braise \w", line):  # a traceback also quotes the source
+        return ""
+    return match[1] or match[2]
 
 
 def _others_hold_the_card(line: str) -> bool:
@@ -73,6 +133,13 @@ def _card_is_occupied(line: str) -> bool:
 # Where two signatures match one line, the first of them counts.
 # fmt: off
 SIGNATURES = (
+    Signature("configuration", "{} is not emulated", ("is not emulated",),
+        "The emulated device lacks this kernel or feature, so the engine was not judged. "
+        "Run the case on an NPU.", "the emulated device",
+        Role.DECISIVE, when=_missing_kernel, name=_missing_kernel),
+
+    Signature("configuration", "CANN's operator package is broken", ("Failed to verify the OPP",),
+        "Install the kernels package that matches this CANN release and this chip.", "VA#4284"),
     Signature("infrastructure", "HCCL's host port is taken", ("EJ0003", "EI0019"),
         "Another job holds the port. Give each its own HCCL_IF_BASE_PORT, or set "
         "HCCL_HOST_SOCKET_PORT_RANGE=auto.", "VA#405, VA#16205"),
@@ -83,7 +150,7 @@ SIGNATURES = (
     Signature("infrastructure", "An NPU network port is down", ("EJ0002",),
         "Have the card's link and the topology settings checked.", "VA#1815"),
     Signature("infrastructure", "The device cannot be opened", ("507033",),
-        "Try another card, and have the host checked.", "Ascend/samples#21"),
+        "Try another card, and have the host checked.", "Ascend/samples#21", vague=True),
     Signature("infrastructure", "A port is in use", ("EADDRINUSE", "Address already in use"),
         "Another process took the port first. Start again on another.", "vllm#39015"),
     Signature("infrastructure", "The disk is full", ("No space left on device",),
@@ -123,6 +190,17 @@ SIGNATURES = (
         "VA#262, VA#152, VA#2727"),
     Signature("configuration", "The builds do not match", ("undefined symbol",),
         "Install torch, torch_npu, CANN and vllm-ascend as one matching set.", "VA#117"),
+    Signature("configuration", "CANN or NNAL is not loaded", ("OSError",),
+        "Install NNAL, and source nnal/atb/set_env.sh under /usr/local/Ascend.", "VA#10525",
+        when=_raised, below="_register_atb_extensions"),
+    Signature("configuration", "The installed CANN lacks an operator", ("not in libopapi.so",),
+        "Install the CANN release and the custom operators that this vllm-ascend needs.", "VA#5158"),
+    Signature("configuration", "vllm-ascend's own operators are not built",
+        ("'_C_ascend' object has no attribute", "'_C' object has no attribute"),
+        "Rebuild the engine with its custom kernels.", "torch/_ops.py"),
+    Signature("configuration", "A plugin of vLLM cannot load", ("Error",),
+        "Reinstall the plugin that the lines above name, in the release that matches vLLM.", "VA#3403",
+        when=_raised, below="Failed to load plugin", only_at_start=True),
     Signature("configuration", "Built without the sleep allocator", ("camem allocator is not available",),
         "Rebuild vllm-ascend with COMPILE_CUSTOM_KERNELS=1.", "VA#556"),
     Signature("configuration", "Waking is refused with NZ on", ("FRACTAL_NZ mode is enabled",),
@@ -148,7 +226,8 @@ SIGNATURES = (
         "Check the model's `source:`. A folder that does not exist is taken for a hub id; "
         "offline, the model must already be in the cache.", "huggingface_hub/errors.py"),
     Signature("configuration", "vLLM rejects the configuration", ("Value error, ",),
-        "Change the setting that the line names.", "pydantic, under vllm/config/", vague=True),
+        "Change the setting that the line names.", "pydantic, under vllm/config/",
+        vague=True, only_at_start=True),
 
     Signature("product", "A kernel used a bad address", ("MTE instruction is out of range",),
         "Rule out a small HCCL_BUFFSIZE, then report it with the device's plog.", "VA#8015, VA#2674"),
@@ -165,16 +244,30 @@ SIGNATURES = (
     Signature("product", "AI CPU operator exception", ("507018",),
         "Find the first failing operator in the device's plog (~/ascend/log).", "VA#2105", vague=True),
     Signature("product", "A process crashed in native code",
-        ("Segfault encountered", "Segmentation fault", "Fatal Python error", "(exit code: -11)"),
+        ("Segfault encountered", "Segmentation fault", "Fatal Python error", "(exit code: -11)",
+         "(exit code: -6)", "(exit code: -7)"),
         "Report it with the stack that follows. `npu-matrix narrow` finds what it takes.",
         "faulthandler, vllm/v1/executor/multiproc_executor.py"),
 
+    Signature("product", "The model computed NaN or infinity", ("not JSON compliant",),
+        "A logprob was not a finite number. `npu-matrix narrow` finds what it takes.", "json",
+        Role.SYMPTOM, when=_raised),
+    Signature("configuration", "",
+        ("ModuleNotFoundError: ", "ImportError: ", "PackageNotFoundError: ", "cannot open shared object"),
+        "The install is broken or incomplete. Install vLLM, vllm-ascend, torch_npu and CANN as one "
+        "matching set.", "Python", Role.SYMPTOM, when=_raised),
+    Signature("configuration", "", ("ValueError: ", "NotImplementedError: "),
+        "The engine refuses this model or setting. Change what the line names.", "Python",
+        Role.SYMPTOM, when=lambda line: _raised(line) and _REFUSAL.search(line), only_at_start=True),
     Signature("product", "", ("Error",),
         "The engine's own code broke. `npu-matrix narrow` finds what it takes.", "Python",
         Role.SYMPTOM, when=lambda line: _raised(line) in _BUGS),
+    Signature("product", "", ("Error", "Exception"),
+        "A worker raised this exception. `npu-matrix narrow` finds what it takes.", "Python",
+        Role.SYMPTOM, when=_raised_in_worker, unexplained=True),
     Signature("undetermined", "", ("Error", "Exception"),
         "This is the first exception in the log, and no known signature matches it.", "Python",
-        Role.SYMPTOM, when=_raised),
+        Role.SYMPTOM, when=_raised, unexplained=True),
 
     Signature("product", "A core timed out", ("507014", "507034"),
         "No earlier error explains it. Report it with the device's plog.", "VA#4972, VA#16205", Role.SYMPTOM),
@@ -186,16 +279,26 @@ SIGNATURES = (
         "and HCCL_CONNECT_TIMEOUT.", "VA#486, VA#5461, VA#3162", Role.SYMPTOM),
     Signature("undetermined", "A stream failed during graph replay", ("107020", "107027"),
         "Look for an earlier allocation failure on any rank.", "VA#13218", Role.SYMPTOM),
+    Signature("undetermined", KILLED, ("(exit code: -9)", "(exit code: -15)"),
+        "Look for the out-of-memory killer in `dmesg`.",
+        "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM, aftermath=True),
     Signature("undetermined", "A worker died without a word", ("died unexpectedly",),
-        "Exit code -9 is a kill from outside: look for the out-of-memory killer in `dmesg`.",
-        "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM),
+        "It crashed in native code or was killed. `dmesg` shows which.",
+        "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM, aftermath=True),
     Signature("undetermined", "A worker stopped answering", ("TimeoutError: RPC call to",),
         "It is stuck or stopped. `py-spy dump` on each worker shows where.",
-        "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM),
-    Signature("undetermined", "A CANN call failed", ("error code is ", "error code:"),
+        "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM, aftermath=True),
+    Signature("configuration", "CANN lacks a resource or a feature ({})", ("error code", "runtime result = "),
         "Look the code up in CANN's error reference, and read the device's plog (~/ascend/log).",
-        "torch_npu", Role.SYMPTOM, vague=True),
+        "torch_npu", Role.SYMPTOM, vague=True, when=_lacks_resource, name=_cann_code, unexplained=True),
+    Signature("product", "A CANN call failed with {}",
+        ("error code", "runtime result = ", "[PID", "Inner Error", "ERR0"),
+        "Look the code up in CANN's error reference, and report it with the device's plog (~/ascend/log).",
+        "torch_npu", Role.SYMPTOM, vague=True, when=_cann_code, name=_cann_code, unexplained=True),
 
+    Signature("undetermined", KILLED, ("API server: shutdown triggered",),
+        "The API server was sent SIGTERM or SIGINT. Find what sent it.", "vllm/entrypoints/launcher.py",
+        Role.HINT),
     Signature("undetermined", "A peer went away", ("Connection closed by peer", "Connection reset by peer"),
         "Another rank ended first. Read its log.", "gloo", Role.HINT),
     Signature("undetermined", "The engine stopped", ("EngineDeadError", "initialization failed"),
@@ -206,5 +309,8 @@ SIGNATURES = (
         "VA#3717, VA#7635", Role.HINT),
     Signature("undetermined", "Shutdown waits for a request", ("Waiting for connections to close",),
         "The server was told to stop with a request in flight. Only SIGKILL ends it.", "uvicorn", Role.HINT),
+    Signature("undetermined", "torchcodec cannot load", ("RuntimeError: Could not load libtorchcodec",),
+        "A text model does not need it. If this stopped the server, uninstall torchcodec.",
+        "vllm/utils/import_utils.py", Role.HINT, when=lambda line: not CHATTER.search(line)),
 )
 # fmt: on

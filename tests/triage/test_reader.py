@@ -1,5 +1,7 @@
 import csv
+import gzip
 import json
+import os
 import tracemalloc
 from pathlib import Path
 
@@ -18,6 +20,14 @@ OOM = (
     "RuntimeError: NPU out of memory. Tried to allocate 1 GiB (NPU 0; 60.96 GiB total capacity; "
     "{0} GiB already allocated; {0} GiB current active; {1} free; {0} GiB reserved in total by PyTorch)"
 )
+WORKER = "(Worker_TP1 pid=7) ERROR 01-02 03:04:05 [multiproc_executor.py:1] "
+TORCHCODEC = [
+    "RuntimeError: Could not load libtorchcodec. Likely causes:",
+    "[start of libtorchcodec loading traceback]",
+    "OSError: libavutil.so.60: cannot open shared object file: No such file or directory",
+    "OSError: libtorchcodec_core4.so: undefined symbol: a",
+    "[end of libtorchcodec loading traceback].",
+]
 FREE = "ValueError: Free memory on device ({}/60.96 GiB) on startup is less than desired GPU memory"
 
 
@@ -30,11 +40,12 @@ def cause_in(tmp_path):
     return read
 
 
-def test_public_ascend_logs_get_their_class_and_line(samples, capsys):
-    index = list(csv.DictReader((samples / "logs/INDEX.tsv").read_text().splitlines(), delimiter="\t"))
+@pytest.mark.parametrize("folder", ["logs", "more-logs"])
+def test_public_ascend_logs_get_their_class_and_line(samples, capsys, folder):
+    index = list(csv.DictReader((samples / folder / "INDEX.tsv").read_text().splitlines(), delimiter="\t"))
     assert index
     for row in index:
-        assert main(["triage", str(samples / "logs" / row["file"]), "--json"]) == 0
+        assert main(["triage", str(samples / folder / row["file"]), "--json"]) == 0
         found = json.loads(capsys.readouterr().out)
         assert (found["class"], found["line"]) == (row["class"], int(row["cause_line"])), row["file"]
         assert found["remedy"]
@@ -51,7 +62,7 @@ def test_public_ascend_logs_get_their_class_and_line(samples, capsys):
         ("kv-too-big", "configuration", "less than requested memory for kv (1024.0 GiB)"),
         ("worker-killed", "undetermined", "VllmWorker-1 died unexpectedly (exit code: -9)"),
         ("worker-stopped", "undetermined", "RPC call to execute_model timed out"),
-        ("term-in-flight", "undetermined", "Waiting for connections to close"),
+        ("term-in-flight", "undetermined", "API server: shutdown triggered"),
     ],
 )
 def test_real_failures_get_their_class_and_line(name, kind, words):
@@ -89,6 +100,25 @@ def test_a_log_without_an_error_blames_no_line_and_shows_its_end():
         pytest.param([FREE.format(60.5)], "configuration", 1, id="an idle card"),
         pytest.param(["\ufeff\x1b[31m.\r", f"\x1b[0m{PORT}\r", ""], "infrastructure", 2, id="colour, CRLF"),
         pytest.param([], "undetermined", None, id="empty"),
+        pytest.param([f"{WORKER}RuntimeError: sizes differ"], "product", 1, id="any exception in a worker"),
+        pytest.param([f"{WORKER}RuntimeError: odd", PORT], "infrastructure", 2, id="unless it is explained"),
+        pytest.param([f"{WORKER}ValueError: x is not supported"], "configuration", 1, id="or a refusal"),
+        pytest.param(["RuntimeError: call failed, error code is 507899"], "product", 1, id="any CANN code"),
+        pytest.param(["EZ3002: [PID: 7] 2027-01-02 no such kernel"], "product", 1, id="any CANN message"),
+        pytest.param(["failed, runtime result = 207999"], "configuration", 1, id="a CANN resource"),
+        pytest.param(
+            ["error code is 500002", "Worker proc W died unexpectedly"], "product", 1, id="and a death"
+        ),
+        pytest.param(["[ERROR] (PID:7, Device:0) ERR99999 UNKNOWN"], "undetermined", None, id="no CANN code"),
+        pytest.param([f"{WORKER}ImportError: cannot import name 'a'"], "configuration", 1, id="a mismatch"),
+        pytest.param(["ModuleNotFoundError: No module named 'acl'"], "configuration", 1, id="a missing part"),
+        pytest.param(["RuntimeError: aclnnA not in libopapi.so"], "configuration", 1, id="an old CANN"),
+        pytest.param(["in _register_atb_extensions", "OSError: no"], "configuration", 2, id="no NNAL"),
+        pytest.param(["Failed to load plugin a", "AttributeError: b"], "configuration", 2, id="a bad plugin"),
+        pytest.param([*TORCHCODEC, f"{WORKER}RuntimeError: odd"], "product", 6, id="not an optional import"),
+        pytest.param(
+            ["ValueError: Out of range float values are not JSON compliant"], "product", 1, id="NaN"
+        ),
     ],
 )
 def test_which_line_decides(cause_in, lines, kind, line):
@@ -122,3 +152,55 @@ def test_memory_does_not_grow_with_the_log_or_its_longest_line(tmp_path):
 def test_a_missing_log_is_a_plain_error(tmp_path, capsys):
     assert main(["triage", str(tmp_path / "none.log")]) == 2
     assert "none.log cannot be read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("torch_npu.NotEmulated: npu_swiglu is not emulated", "npu_swiglu"),
+        (f"{WORKER}NotEmulated: graph task update is not emulated", "graph task update"),
+        ("Dynamo failed to run FX node: got NotEmulated('npu::rope is not emulated')", "npu::rope"),
+        ("RuntimeError: Worker failed with error 'atb.mla is not emulated', please check", "atb.mla"),
+        ("WARNING 01-02 03:04:05 [a.py:1] NotEmulated: npu_swiglu is not emulated", "npu_swiglu"),
+    ],
+)
+def test_a_kernel_that_is_not_emulated_wins_over_every_other_cause(cause_in, line, name):
+    cause = cause_in(PORT, CRASH, '    raise NotEmulated(f"{name} is not emulated")', line)
+    assert (cause.kind, cause.title, cause.line) == ("configuration", f"{name} is not emulated", 4)
+
+
+def test_an_unknown_cann_code_is_in_the_title(cause_in):
+    assert cause_in("RuntimeError: a failed, error code is 507899").title == "A CANN call failed with 507899"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [str.encode, lambda text: gzip.compress(text.encode()), lambda text: text.encode("utf-16")],
+    ids=["plain", "gzip", "UTF-16"],
+)
+def test_a_log_reads_the_same_from_a_pipe_and_however_it_was_saved(cause_in, tmp_path, saved):
+    text = f"starting\n{PORT}\nleaving"
+    (tmp_path / "saved").write_bytes(saved(text))
+    reading, writing = os.pipe()
+    os.write(writing, saved(text))
+    os.close(writing)
+    assert triage(Path(f"/dev/fd/{reading}")) == triage(tmp_path / "saved") == cause_in(text)
+    os.close(reading)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [(gzip.compress(PORT.encode())[:30], "cannot be read"), (b"PK\x03\x04", "Unpack it")]
+)
+def test_an_archive_that_cannot_be_read_is_not_taken_for_a_clean_log(tmp_path, capsys, data, words):
+    (tmp_path / "log").write_bytes(data)
+    assert main(["triage", str(tmp_path / "log")]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_log_cannot_command_the_terminal(tmp_path, capsys, options):
+    (tmp_path / "log").write_text("RuntimeError: \x1b]0;title\x07 ##[error]a\r::set-output name=a::b")
+    assert main(["triage", str(tmp_path / "log"), *options]) == 0
+    printed = capsys.readouterr().out
+    assert "title" in printed
+    assert not [command for command in ("\x1b", "\r", "##[") if command in printed]
