@@ -40,7 +40,7 @@ def redact(env: Mapping[str, str]) -> dict[str, str]:
         if _is_secret(name, value):
             shown[name] = HIDDEN
         else:
-            shown[name] = _hide(pattern, value)
+            shown[name] = hide(pattern, value)
     return shown
 
 
@@ -52,13 +52,13 @@ def redact_argv(argv: Sequence[str], env: Mapping[str, object]) -> list[str]:
         if value and _is_secret(option, value):
             shown.append(word.removesuffix(value) + HIDDEN)
         else:
-            shown.append(_hide(pattern, word))
+            shown.append(hide(pattern, word))
     return shown
 
 
 def scrub(text: str, env: Mapping[str, object]) -> str:
     """Return the text without any URL's login, or any secret that ``env`` holds at any depth."""
-    return _hide(secret_pattern(env), text)
+    return hide(secret_pattern(env), text)
 
 
 def scrub_nested(value: Any, env: Mapping[str, object]) -> Any:
@@ -135,13 +135,14 @@ def _options(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield option, word
 
 
-def _hide(pattern: str, text: str) -> str:
+def hide(pattern: str, text: str) -> str:
+    """Return the text without what a `secret_pattern` matches."""
     return re.sub(pattern, HIDDEN, text)
 
 
 def _hide_nested(pattern: str, value: Any) -> Any:
     if isinstance(value, str):
-        return _hide(pattern, value)
+        return hide(pattern, value)
     if isinstance(value, Mapping):
         return {_hide_nested(pattern, key): _hide_nested(pattern, item) for key, item in value.items()}
     if isinstance(value, list):

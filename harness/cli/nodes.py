@@ -22,6 +22,7 @@ from harness.errors import HarnessError, suggestion
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
 from harness.planning.planner import Planner
+from harness.terminal import printable
 
 _RUN_OPTIONS = ("--matrix", "--tier", "--record", "--results")
 _JOIN_OPTIONS = (*_RUN_OPTIONS, *ENGINE_OPTIONS, "--cards", "--cold", "--baselines")
@@ -112,7 +113,7 @@ def _in_working_folder(path: Path) -> Path:
 
 
 def _progress(text: str) -> None:
-    print(f"{time.strftime('%H:%M:%S')} {text}", file=sys.stderr, flush=True)
+    print(f"{time.strftime('%H:%M:%S')} {printable(text)}", file=sys.stderr, flush=True)
 
 
 def _name(text: str) -> str:

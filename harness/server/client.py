@@ -6,7 +6,8 @@ import json
 import socket
 from typing import Any
 
-from harness.server.errors import RequestFailed
+from harness.secrets import hide, secret_pattern
+from harness.server.errors import RequestFailed, request_error
 
 # How a request fails when nobody answers it.
 NO_ANSWER = (OSError, http.client.HTTPException)
@@ -15,7 +16,8 @@ NO_ANSWER = (OSError, http.client.HTTPException)
 class Client:
     """Thread-safe. Each request has its own connection, so none can meet one that the server has let go."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, secrets: str = secret_pattern({})) -> None:
+        self._secrets = secrets
         self._port = port
         self._open: set[http.client.HTTPConnection] = set()
 
@@ -35,7 +37,7 @@ class Client:
             self._open.discard(connection)
             connection.close()
         if response.status >= 400:
-            raise RequestFailed(path, response.status, text)
+            raise request_error(path, response.status, hide(self._secrets, text))
         return json.loads(text) if text and "json" in response.getheader("Content-Type", "") else text
 
     def peek(self, path: str, timeout: float) -> Any:

@@ -15,23 +15,24 @@ from harness.backends.base import Backend, Evidence, Progress, Site
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
-from harness.secrets import scrub
+from harness.secrets import hide
+from harness.server.blame import Ending, find_cause
 from harness.server.client import NO_ANSWER, Client
 from harness.server.errors import RequestFailed, ServerFault
 from harness.server.tree import ProcessTree
-from harness.server.watchdog import Watchdog, collect_stacks
-from harness.triage.reader import triage
+from harness.server.watchdog import LogTail, Watchdog, collect_stacks, is_stopped
+from harness.terminal import printable
+from harness.triage.reader import triage_answer
 
 _LONGEST_SECONDS = 3600  # for a start or a request, however busy the server looks
 _LOADING_PATIENCE = 4  # times the stall limit, for work that yields no tokens: starting, sleeping, reloading
 _LOOK_SECONDS = 0.5
 _PEEK_SECONDS = 2.0
+_LAST_WORDS_SECONDS = 2.0  # for a dead engine's traceback to reach the log
 _REPORT_SECONDS = 10.0
 _GATHER_SECONDS = 5.0  # for the files of workers on other hosts
 # vLLM's own, and the external launcher's.
 _WORK_COUNTS = re.compile(r"^(?:vllm:prompt_tokens|vllm:generation_tokens|npu_matrix:steps)_total\b.*$", re.M)
-# What vLLM writes at intervals while a worker does not answer.
-_WAITING = re.compile(r"No available shared memory broadcast block|Waiting for .* core engine proc")
 
 
 class Server:
@@ -49,11 +50,13 @@ class Server:
         self.folder = self.log.parent
         self.workers: list[Evidence] = []
         self.fault: ServerFault | None = None
-        self._client = Client(site.port)
+        self._client = Client(site.port, tree.order.secrets)
         self._stall = stall
         self._watchdog = Watchdog()
         self._patience: list[float] = []  # one entry for each wait under way
-        self._ready = False
+        self._tail = LogTail(self.log)
+        self._served_from: int | None = None  # the log's size when the server became ready
+        self.ending: Ending | None = None
         self._ending = threading.RLock()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -104,7 +107,7 @@ class Server:
 
     def raise_if_gone(self) -> None:
         if self.tree.ended.is_set():
-            self.fail(self.tree.how_it_ended())
+            self._fail_as_ended()
         with self._ending:
             if self.fault:
                 raise self.fault.with_traceback(None)
@@ -117,20 +120,22 @@ class Server:
                 self.tree.ended.wait(0.05)
                 now = time.monotonic()
                 if now > began + _LONGEST_SECONDS:
-                    self.fail(f"was not ready after {_LONGEST_SECONDS} s", frozen=True)
+                    self.fail(Ending(f"was not ready after {_LONGEST_SECONDS} s", frozen=True))
                 self.raise_if_gone()
                 if now > reported + _REPORT_SECONDS:
                     reported = now
-                    said = scrub("".join(self._log_lines()[-1:]), self.tree.order.env)[:160]
+                    said = printable(self._tail.last_line[:160])
                     progress(f"starting for {now - began:.0f} s: {said or 'importing the engine'}")
             try:
                 answer = self.post("/v1/completions", {"model": self.name, "prompt": "Hi", "max_tokens": 1})
                 if not answer["usage"]["completion_tokens"]:
-                    self.fail("generated no token for its first request")
+                    self.fail(Ending("generated no token for its first request"))
             except RequestFailed as refusal:
-                self.fail(f"failed its first request: {refusal}")
+                self.fail(
+                    Ending(f"failed its first request: {refusal}", reported=triage_answer(refusal.body))
+                )
         self.raise_if_gone()
-        self._ready = True
+        self._served_from = self.log.stat().st_size
 
     def stop(self) -> None:
         """Returns once every process, socket, temporary file and shared segment of the server is gone."""
@@ -150,68 +155,68 @@ class Server:
             except RequestFailed as failure:
                 if failure.status < 500 or self._client.peek("/health", self._stall) is not None:
                     raise
-                symptom = f"lost its engine: {failure}"
+                ending = Ending(f"lost its engine: {failure}", reported=triage_answer(failure.body))
             except NO_ANSWER as error:
-                symptom = f"gave no answer to {path}: {error!r}"
+                ending = Ending(f"gave no answer to {path}: {error!r}")
         self.tree.ended.wait(_PEEK_SECONDS)  # an exit status says more
-        raise self.fail(self.tree.how_it_ended() if self.tree.ended.is_set() else symptom)
+        raise self._fail_as_ended() if self.tree.ended.is_set() else self.fail(ending)
+
+    def _fail_as_ended(self) -> ServerFault:
+        return self.fail(Ending(self.tree.how_it_ended(), from_outside=self.tree.was_killed()))
 
     def _watch(self) -> None:
         while not self.tree.ended.wait(_LOOK_SECONDS):
+            self._tail.read()
             patience = max(self._patience, default=0)
-            if not patience:
+            if self._tail.died_at is not None:
+                if time.monotonic() > self._tail.died_at + _LAST_WORDS_SECONDS:
+                    self.fail(Ending("logged a fatal error"))
+            elif not patience:
                 self._watchdog.reset()
             elif self._watchdog.still_for > _LOOK_SECONDS:
                 signs = self._signs_of_life()
                 # With its statistics turned off, a long answer looks just like a freeze.
                 limit = _LONGEST_SECONDS if signs == () else patience * self._stall
                 if verdict := self._watchdog.verdict(signs, self.tree.processes(), limit):
-                    self.fail(verdict, frozen=True)
-        self.fail(self.tree.how_it_ended())
+                    stopped = any(map(is_stopped, self.tree.processes()))
+                    self.fail(Ending(verdict, frozen=True, from_outside=stopped))
+        self._fail_as_ended()
 
     def _signs_of_life(self) -> Hashable:
-        if not self._ready:
-            return sum(not _WAITING.search(line) for line in self._log_lines())
+        if self._served_from is None:
+            return self._tail.lines_of_progress
         # Not the log: a frozen server goes on writing statistics to it.
         metrics = self._client.peek("/metrics", _PEEK_SECONDS)
         return None if metrics is None else tuple(_WORK_COUNTS.findall(metrics))
 
-    def fail(self, what: str, *, frozen: bool = False) -> ServerFault:
-        """Takes the server down. ``what`` goes on from "The server", as in "lost node 1"."""
+    def fail(self, ending: Ending) -> ServerFault:
+        """Take the server down, and return the fault that every later request raises."""
         with self._ending:
             if self.fault:
                 return self.fault
+            self.ending = ending
             self._client.hang_up()  # or one could still succeed, since taking stacks wakes a stopped worker
-            lines = [f"The server {what}" + ("." if self._ready else " before it was ready.")]
+            if self._served_from is None:
+                lines = [f"The server {ending.what} before it was ready."]
+            else:
+                lines = [f"The server {ending.what}."]
             cause = None
             with contextlib.suppress(OSError, HarnessError):  # the disk may be full, or the log gone
-                cause = triage(self.log)  # now, before the errors of a shutdown follow the real one
+                # Now, before the errors of a shutdown follow the real one.
+                cause = find_cause(ending, self.log, self._served_from)
                 if cause.line:
                     lines += [f"Cause ({cause.kind}): {cause.title}", f"  line {cause.line}: {cause.text}"]
                     lines += [cause.remedy]
-                if frozen and (stacks := collect_stacks(self.tree.processes(), self.log)):
+                elif cause.text:
+                    lines += [f"Cause ({cause.kind}): {cause.title}", cause.remedy]
+                if ending.frozen and (stacks := collect_stacks(self.tree.processes(), self.log)):
                     write_atomically(self.folder / "stacks.txt", stacks)
                     lines += [f"Stacks: {self.folder / 'stacks.txt'}"]
-            self.fault = ServerFault(
-                scrub("\n".join([*lines, f"Log: {self.log}"]), self.tree.order.env), cause
-            )
+            message = hide(self.tree.order.secrets, "\n".join([*lines, f"Log: {self.log}"]))
+            self.fault = ServerFault(printable(message), cause)
             self._take_down()
             return self.fault
 
     def _take_down(self) -> bool:
         self._client.hang_up()
-        gone = self.tree.stop()
-        self._scrub_log()
-        return gone
-
-    def _scrub_log(self) -> None:
-        with contextlib.suppress(OSError):
-            text = self.log.read_bytes().decode(errors="replace")
-            if (clean := scrub(text, self.tree.order.env)) != text:
-                write_atomically(self.log, clean)
-
-    def _log_lines(self) -> list[str]:
-        try:
-            return self.log.read_text(errors="replace").strip().splitlines()
-        except OSError:
-            return []
+        return self.tree.stop()

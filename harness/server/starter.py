@@ -13,7 +13,7 @@ from harness.backends.base import Backend, Launch, Progress, Site
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
-from harness.secrets import redact, scrub
+from harness.secrets import redact, redact_argv, scrub_nested
 from harness.server.environment import engine_environment, scratch_variables
 from harness.server.server import Server
 from harness.server.tree import Order, ProcessTree, new_supervisor
@@ -109,13 +109,14 @@ class Starter:
         changed = {name: value for name, value in order.env.items() if self._inherited.get(name) != value}
         replaced = (name for name in (*changed, *launch.unset) if name in self._inherited)
         record = {
-            "command": shlex.join(order.command),
-            "argv": launch.argv,
+            "command": shlex.join(redact_argv(order.command, order.env)),
+            "argv": redact_argv(launch.argv, order.env),
             "env": redact({**launch.env, **changed}),
             "overridden": redact({name: self._inherited[name] for name in replaced}),
         }
+        text = json.dumps(scrub_nested(record, order.env), indent=1)
         try:
-            write_atomically(log.with_name("command.json"), scrub(json.dumps(record, indent=1), order.env))
+            write_atomically(log.with_name("command.json"), text)
             if log.exists():  # the case's earlier server, whose fault may be why there is another
                 log.rename(log.with_name(f"server.{len(list(log.parent.glob('server*.log')))}.log"))
             log.touch()

@@ -15,9 +15,11 @@ from dataclasses import asdict, dataclass
 import psutil
 
 from harness.files import ENGINE_PATH
+from harness.secrets import secret_pattern
 
 _START_SECONDS = 300  # a warm interpreter may still be importing
 _STOP_SECONDS = 60
+_SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Order:
     log: str
     scratch: str  # the supervisor makes and removes it
     grace: float  # seconds from SIGTERM to SIGKILL
+
+    @property
+    def secrets(self) -> str:
+        """Return the regular expression for what the log must not show."""
+        return secret_pattern(self.env, self.command)
 
 
 def new_supervisor() -> socket.socket:
@@ -80,6 +87,11 @@ class ProcessTree:
             return "lost its supervisor"
         return f"exited with code {status}" if status >= 0 else f"was killed by signal {-status}"
 
+    def was_killed(self) -> bool:
+        """Return whether something outside the server has ended it."""
+        status = self._news.get("status")
+        return self.ended.is_set() and (status is None or -status in _SENT_FROM_OUTSIDE)
+
     def processes(self) -> list[psutil.Process]:
         if self.pid is None or self.ended.is_set():
             return []
@@ -98,7 +110,8 @@ class ProcessTree:
     def _listen(self, lease_fds: Sequence[int]) -> None:
         with self._channel, contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
             socket.send_fds(self._channel, [b"\n"], lease_fds)
-            self._channel.sendall(json.dumps(asdict(self.order)).encode() + b"\n")
+            order = {**asdict(self.order), "secrets": self.order.secrets}
+            self._channel.sendall(json.dumps(order).encode() + b"\n")
             for line in lines:
                 self._news.update(json.loads(line))
                 self._heard.set()

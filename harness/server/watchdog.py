@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Hashable
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from harness.errors import HarnessError
+from harness.triage.signatures import announces_death
 
 STALL_VARIABLE = "NPU_MATRIX_STALL_SECONDS"
 
@@ -20,6 +22,10 @@ _STOPPED_SECONDS = 3.0
 _STACK_SIGNAL = signal.SIGURG
 _STACK_SECONDS = 0.2
 
+_LINE_BYTES = 1 << 16
+# What vLLM writes at intervals while a worker does not answer.
+_WAITING = re.compile(r"No available shared memory broadcast block|Waiting for .* core engine proc")
+
 
 def stall_seconds(default: float) -> float:
     text = os.environ.get(STALL_VARIABLE) or str(default)
@@ -27,6 +33,33 @@ def stall_seconds(default: float) -> float:
         if 0 < float(text) < float("inf"):
             return float(text)
     raise HarnessError(f"{STALL_VARIABLE} must be a number of seconds above 0, not '{text}'.")
+
+
+class LogTail:
+    """What a growing log has said so far. It reads each line once, and keeps only the last."""
+
+    def __init__(self, log: Path) -> None:
+        self.last_line = ""
+        self.lines_of_progress = 0
+        self.died_at: float | None = None  # when it first said that the engine is dead
+        self._log = log
+        self._offset = 0
+
+    def read(self) -> None:
+        with contextlib.suppress(OSError), self._log.open("rb") as file:  # the log may be gone
+            file.seek(self._offset)
+            while data := file.readline(_LINE_BYTES):
+                self._note(data.decode(errors="replace").strip())
+            self._offset = file.tell()
+
+    def _note(self, line: str) -> None:
+        if not line:
+            return
+        self.last_line = line.splitlines()[-1]  # a progress bar redraws its line
+        if not _WAITING.search(line):
+            self.lines_of_progress += 1
+        if self.died_at is None and announces_death(line):
+            self.died_at = time.monotonic()
 
 
 class Watchdog:
@@ -50,7 +83,7 @@ class Watchdog:
         if signs != self._signs:
             self._signs = signs
             self.reset()
-        stopped = [_title(process) for process in processes if _is_stopped(process)]
+        stopped = [_title(process) for process in processes if is_stopped(process)]
         if self.still_for < (min(patience, _STOPPED_SECONDS) if stopped else patience):
             return None
         why = f"{', '.join(stopped)} is stopped" if stopped else f"{STALL_VARIABLE} sets the limit"
@@ -62,7 +95,7 @@ def collect_stacks(processes: list[psutil.Process], log: Path) -> str:
     sections = []
     with log.open(errors="replace") as output:
         # Stopped ones come last, since they must be let go on, which changes what the others wait for.
-        for process in sorted(processes, key=_is_stopped):
+        for process in sorted(processes, key=is_stopped):
             output.seek(0, os.SEEK_END)
             with contextlib.suppress(psutil.Error):
                 process.send_signal(_STACK_SIGNAL)
@@ -73,7 +106,7 @@ def collect_stacks(processes: list[psutil.Process], log: Path) -> str:
     return "\n".join(sections)
 
 
-def _is_stopped(process: psutil.Process) -> bool:
+def is_stopped(process: psutil.Process) -> bool:
     try:
         return process.status() == psutil.STATUS_STOPPED
     except psutil.Error:

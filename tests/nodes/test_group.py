@@ -128,3 +128,11 @@ def test_joining_without_the_groups_variables_says_which_to_set(monkeypatch, cap
     monkeypatch.delenv("LWS_GROUP_SIZE", raising=False)
     assert main(["nodes", "join", "--case=any"]) == 2
     assert "set LWS_GROUP_SIZE to the number of hosts" in capsys.readouterr().err
+
+
+def test_a_followers_log_gives_the_cause_of_the_leaders_fault(background, port):
+    background(Host(port, 1, "echo 'NotEmulated: npu_swiglu is not emulated'; exit 1").follow)
+    with pytest.raises(HarnessError, match="lost node 1") as raised:
+        Host(port, 0).lead()
+    cause = raised.value.cause
+    assert (cause.kind, cause.title, cause.line) == ("configuration", "npu_swiglu is not emulated", None)

@@ -14,7 +14,9 @@ def wait_for(condition, seconds=20):
 def alive(processes):
     def runs(process):
         try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+            # A zombie's other threads may still hold its files.
+            ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+            return process.is_running() and not ended
         except psutil.NoSuchProcess:
             return False
 

@@ -3,7 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -23,10 +26,10 @@ def start(standin_host, monkeypatch, tmp_path):
     monkeypatch.setattr("harness.server.server._LOOK_SECONDS", 0.05)
     monkeypatch.setattr(watchdog, "_STACK_SECONDS", 0)
 
-    def start(warm=False, **env):
+    def start(warm=False, settings="", **env):
         for name, value in (standin_host.env | env).items():
             monkeypatch.setenv(name, value)
-        matrix = standin_host.write_matrix("axes: {model: toy, parallel: dp2, graph: eager}")
+        matrix = standin_host.write_matrix("axes: {model: toy, parallel: dp2, graph: eager}" + settings)
         backend = AscendBackend(Options())
         backend.warm_start = warm
         case = Planner(load_matrices([matrix]), backend, None).case("toy-dp2-eager")
@@ -43,6 +46,11 @@ def complete(server):
     return server.post("/v1/completions", {"model": server.name, "prompt": "Hi", "max_tokens": 2})
 
 
+def say(server, text):
+    """Write to the server's own output."""
+    Path(f"/proc/{server.tree.pid}/fd/1").write_text(text + "\n")
+
+
 def test_a_server_answers_past_any_proxy_and_is_gone_after_stop(start):
     server = start(http_proxy="not a proxy", HTTP_PROXY="not a proxy", HF_TOKEN="hf_not_for_logs")
     assert complete(server)["usage"]["completion_tokens"] == 2
@@ -53,8 +61,7 @@ def test_a_server_answers_past_any_proxy_and_is_gone_after_stop(start):
     with pytest.raises(HarnessError, match=r"no_such_method failed on DP rank 0, worker 0:\nTraceback"):
         server.gather("no_such_method")
 
-    with server.log.open("a") as log:
-        log.write("the token is hf_not_for_logs\n")
+    say(server, "the token is hf_not_for_logs")
     processes = server.tree.processes()
     server.stop()
     assert len(processes) >= 3
@@ -82,8 +89,9 @@ def test_a_crash_is_told_with_its_cause_even_if_the_warm_import_failed_first(sta
 def test_a_freeze_is_noticed_although_health_answers(start):
     server = start(STANDIN_FAULT="freeze", STANDIN_FAULT_WORKER="0", NPU_MATRIX_STALL_SECONDS="0.6")
     processes = server.tree.processes()
-    with pytest.raises(ServerFault, match="The server froze: it made no progress"):
+    with pytest.raises(ServerFault, match="The server froze: it made no progress") as raised:
         server.post("/v1/completions", {"model": server.name, "prompt": "Hi"}, rank=0)
+    assert raised.value.cause.kind == "product"
     assert not alive(processes)
 
 
@@ -92,8 +100,31 @@ def test_a_stopped_worker_is_named_long_before_the_stall_limit(start, monkeypatc
     server = start()
     worker = server.evidence()[1]["pid"]
     os.kill(worker, signal.SIGSTOP)
-    with pytest.raises(ServerFault, match=f"pid {worker} is stopped"):
+    with pytest.raises(ServerFault, match=f"pid {worker} is stopped") as raised:
         server.evidence()
+    assert raised.value.cause.kind == "undetermined"
+
+
+def test_a_dead_engine_is_noticed_although_its_api_server_holds_the_request(start, monkeypatch):
+    monkeypatch.setattr("harness.server.server._LAST_WORDS_SECONDS", 0.1)
+    server = start(STANDIN_FAULT="freeze", STANDIN_FAULT_WORKER="0", NPU_MATRIX_STALL_SECONDS="10")
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(server.post, "/v1/completions", {"prompt": "Hi"}, rank=0)
+        prefix = "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:1] "
+        say(server, f"{prefix}EngineCore encountered a fatal error.\n{prefix}RuntimeError: \x1b]0;odd\x07")
+        with pytest.raises(ServerFault, match=r"(?s)logged a fatal error.*RuntimeError: .x1b") as raised:
+            waiting.result()
+    assert raised.value.cause.kind == "product"
+
+
+def test_the_record_of_a_command_has_no_secret_and_keeps_its_counts(start):
+    settings = """
+serve: {max-model-len: 131072, otlp-traces-endpoint: 'http://me:hunter1@collector'}
+env: {MAX_TOKEN: 131072, PGPASSWORD: 'hun"ter2', OBS_SK: hunter3, STORE: 's3://me:a@hunter4@b'}
+"""
+    text = (start(settings=settings).folder / "command.json").read_text()
+    assert not re.search("hunter|ter2", text)
+    assert "--max-model-len 131072" in json.loads(text)["command"]
 
 
 def test_progress_keeps_the_watchdog_quiet(monkeypatch):

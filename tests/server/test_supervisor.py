@@ -15,6 +15,8 @@ from harness.server.tree import Order, ProcessTree, new_supervisor
 from harness.server.watchdog import collect_stacks
 from tests.server.processes import alive, wait_for
 
+TOKEN = "hf_not_for_logs"
+
 STUBBORN = """
 import faulthandler, mmap, os, signal, sys, time
 
@@ -31,7 +33,7 @@ if os.fork() == 0:
     os.setsid()
     if os.fork():
         os._exit(0)
-    print("up", flush=True)
+    print("up with", os.environ["HF_TOKEN"], flush=True)
 stuck_in_a_kernel()
 """
 
@@ -42,7 +44,7 @@ class Launched:
         self.log, self.scratch, self.lock = folder / "log", folder / "scratch", folder / "card"
         self.log.touch()
         command = [sys.executable, "-S", "-c", STUBBORN, str(self.segment)]
-        self.order = Order(command, {}, str(self.log), str(self.scratch), grace=0.05)
+        self.order = Order(command, {"HF_TOKEN": TOKEN}, str(self.log), str(self.scratch), grace=0.05)
 
     def start(self):
         with self.lock.open("w") as lease:
@@ -107,6 +109,7 @@ def test_a_killed_harness_leaves_nothing(tmp_path):
         launched.note(int(harness.stdout.readline()))
         harness.kill()
     launched.assert_nothing_is_left()
+    assert launched.log.read_text() == "up with ***\n"
 
 
 def test_shared_memory_of_others_stays(launched):
@@ -122,3 +125,48 @@ def test_stacks_are_had_even_from_a_stopped_process(launched):
     stacks = collect_stacks([launched.server], launched.log)
     assert f"pid {launched.server.pid}" in stacks
     assert "stuck_in_a_kernel" in stacks
+
+
+def run_script(folder, script, *arguments):
+    (folder / "log").open("a").close()
+    command = [sys.executable, "-S", "-c", f"import os, time\n{script}", *arguments]
+    order = Order(command, {"HF_TOKEN": TOKEN}, str(folder / "log"), str(folder / "scratch"), grace=0)
+    return ProcessTree(new_supervisor(), order, [])
+
+
+def test_the_last_words_of_a_killed_server_are_in_the_log_when_it_ends(tmp_path):
+    script = """
+for piece in b"key sk-123456, hf_not_", b"for_logs at http://me:p@", b"ss@hub, no line feed":
+    os.write(2, piece)
+    time.sleep(0.02)
+os.kill(os.getpid(), 9)
+"""
+    tree = run_script(tmp_path, script, "--api-key", "sk-123456")
+    assert tree.ended.wait(20)
+    assert (tmp_path / "log").read_text() == "key ***, *** at http://***@hub, no line feed"
+    assert tree.stop()
+
+
+def test_stopping_keeps_an_unfinished_line(tmp_path):
+    tree = run_script(tmp_path, "os.write(1, b'one\\ntwo'); time.sleep(60)")
+    wait_for((tmp_path / "log").read_text)
+    assert tree.stop()
+    assert (tmp_path / "log").read_text() == "one\ntwo"
+
+
+def test_an_endless_line_is_scrubbed_as_it_comes(tmp_path):
+    script = "for _ in range(3000): os.write(1, b'hf_not_for_logs a://me:pw@b ' * 7)\nopen('done', 'w')"
+    tree = run_script(tmp_path, script + "\ntime.sleep(60)")
+    expected = b"*** a://***@b " * 21_000
+    wait_for(lambda: (tmp_path / "log").stat().st_size > len(expected) - 70_000)
+    wait_for((tmp_path / "scratch/done").exists)
+    assert tree.stop()
+    assert (tmp_path / "log").read_bytes() == expected
+
+
+def test_a_full_disk_does_not_block_the_server(tmp_path):
+    (tmp_path / "log").symlink_to("/dev/full")
+    tree = run_script(tmp_path, "print('.' * 3_000_000)")
+    assert tree.ended.wait(20)
+    assert tree.how_it_ended() == "exited with code 0"
+    assert tree.stop()

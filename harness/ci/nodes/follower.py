@@ -16,12 +16,12 @@ from harness.ci.nodes.member import Member, fingerprint
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.planning.planner import Planner
-from harness.secrets import scrub
+from harness.server.errors import ServerFault
 from harness.server.server import Server
 from harness.server.starter import Starter
-from harness.triage.reader import triage
 
 _RELAY_SECONDS = 0.05
+_RELAY_CHARACTERS = 1 << 16
 
 
 class Follower:
@@ -88,17 +88,28 @@ def _relay(server: Server, link: Link, launch: str) -> None:
     """Sends the log and the workers' evidence to the leader as they appear, and at last why they ended."""
     sent: set[Path] = set()
     with server.log.open(errors="replace") as log:
-        unsent, ended = "", False
+        ended = False
         while not ended:
             ended = server.tree.ended.wait(_RELAY_SECONDS)
-            # Whole lines only, or a secret could pass in two parts.
-            lines, newline, unsent = (unsent + log.read() + "\n" * ended).rpartition("\n")
-            if newline:
-                link.send(of=launch, log=scrub(lines + newline, server.tree.order.env))
+            while text := log.read(_RELAY_CHARACTERS):
+                link.send(of=launch, log=text)
             with suppress(FileNotFoundError):  # the scratch folder goes with the engine
                 for file in set(server.site.scratch.glob("evidence/*.json")) - sent:
                     link.send(of=launch, evidence=file.name, text=file.read_text())
                     sent.add(file)
-    cause = triage(server.log)
-    why = f": {cause.title}" if cause.line else ""
-    link.send(of=launch, ended=f"whose engine {server.tree.how_it_ended()}{why}")
+    try:
+        server.raise_if_gone()
+    except ServerFault as fault:
+        _report_end(server, fault, link, launch)
+
+
+def _report_end(server: Server, fault: ServerFault, link: Link, launch: str) -> None:
+    if not server.ending:  # this node stopped it
+        link.send(of=launch, ended="which stopped its engine", from_outside=True)
+        return
+    ended = f"whose engine {server.ending.what}"
+    cause = None
+    if fault.cause and fault.cause.line:
+        ended += f": {fault.cause.title}"
+        cause = fault.cause.model_dump()
+    link.send(of=launch, ended=ended, from_outside=server.ending.from_outside, cause=cause)

@@ -15,8 +15,10 @@ from harness.ci.nodes.member import Member, fingerprint
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
+from harness.server.blame import Ending
 from harness.server.server import Server
 from harness.server.starter import Starter
+from harness.triage.cause import Cause
 
 _PARTING_SECONDS = 90  # for a follower to stop its engine and send the end of its log
 
@@ -68,7 +70,7 @@ class GroupStarter(Starter):
             lost = dict(self._lost)
         for rank in range(1, node.count):
             if rank in lost:
-                server.fail(lost[rank])
+                server.fail(Ending(lost[rank], from_outside=True))
             self._links[rank].send(start=order)
         return server
 
@@ -141,7 +143,11 @@ class GroupStarter(Starter):
                 server.site.scratch / "evidence" / Path(message["evidence"]).name, message["text"]
             )
         if "ended" in message:
-            server.fail(f"lost node {rank}, {message['ended']} (see {log})")
+            cause = None
+            if message.get("cause"):
+                cause = Cause(**{**message["cause"], "line": None})  # the line is not in the leader's log
+            what = f"lost node {rank}, {message['ended']} (see {log})"
+            server.fail(Ending(what, from_outside=message.get("from_outside", False), reported=cause))
 
     def _lose(self, rank: int, what: str) -> None:
         with self._changed:
@@ -149,4 +155,4 @@ class GroupStarter(Starter):
             server = self._server
             self._changed.notify_all()
         if server:
-            server.fail(what)
+            server.fail(Ending(what, from_outside=True))
