@@ -3,14 +3,23 @@
 import pytest
 
 from harness.checks import consistency
+from harness.checks.choice import Choice
+from harness.checks.language import check_language
 from harness.checks.oracle import Oracle
 from harness.checks.reference import Reference, check_logprobs, check_samples
 from harness.checks.workloads import Workloads
 
 
 @pytest.mark.check(order=20)
-def test_logprobs(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
+def test_logprobs(
+    workloads: Workloads, oracle: Oracle, reference: Reference, reference_choice: Choice
+) -> None:
+    if reference_choice.lost:
+        oracle.measured["no reference from transformers"] = reference_choice.lost
+        oracle.not_judged.append("logprobs against transformers")
     check_logprobs(workloads, oracle, reference)
+    if not reference_choice.independent:
+        check_language(workloads, oracle)
 
 
 @pytest.mark.check(order=25)

@@ -54,10 +54,10 @@ class Client:
             )
         return answers
 
-    def sample(self, prompt: Tokens, length: int, rank: Rank) -> Answer:
-        """Not greedy, so that unlikely tokens occur, as they do in text."""
+    def sample(self, prompts: Sequence[Tokens], length: int, rank: Rank) -> list[Answer]:
+        """Return answers that are not greedy, so that unlikely tokens occur, as they do in text."""
         options = {"max_tokens": length, "ignore_eos": True, "temperature": 1, "seed": 0}
-        return _answer(self._complete([prompt], rank, **options), rank)
+        return [_answer([choice], rank) for choice in self._complete(prompts, rank, **options)]
 
     def stream(self, prompt: str, length: int, rank: Rank) -> Answer:
         body = self._body([prompt], max_tokens=length, ignore_eos=True, stream=True)

@@ -83,13 +83,23 @@ def check_long_prompts(workloads: Workloads, oracle: Oracle) -> None:
 
 def check_prefix_cache(workloads: Workloads, oracle: Oracle) -> None:
     client, limits, rank = workloads.client, workloads.limits, workloads.ranks[0]
-    shared = workloads.excerpt(3, min(limits.block_size, len(workloads.document) - 8))
+    serve = workloads.server.case.serve
+    block = limits.block_size
+    for option in ("decode-context-parallel-size", "prefill-context-parallel-size"):
+        block *= int(serve.get(option) or 1)  # the scheduler's block spans their ranks
+    # EAGLE and MTP drop the last block that matched, so they need two for a hit.
+    shared = workloads.excerpt(3, min(2 * block, len(workloads.document) - 8))
+    speculates = any(option.startswith("spec") for option in serve)
+    needed = 2 * block if speculates else block
+
     client.generate([shared + workloads.excerpt(0, 3)], 1, rank)
     hits_before = client.counters("vllm:prefix_cache_hits") if limits.prefix_caching else {}
     # Without a pin, of one request more than there are ranks, two must meet.
     tries = 1 if workloads.pinned else len(workloads.ranks)
     warm = [workloads.ask(shared + workloads.excerpt(4, 3), rank) for _ in range(tries)]
-    if hits_before and len(shared) == limits.block_size:
+    if limits.prefix_caching and len(shared) < needed:
+        oracle.not_judged.append(f"prefix cache hits (they need a max-model-len of {needed + 16})")
+    elif hits_before:
         hits = sum(client.counters("vllm:prefix_cache_hits").values()) - sum(hits_before.values())
         oracle.measured["cached tokens"] = hits
         require(hits, f"Prefix caching is on, yet {len(shared)} tokens sent twice made no cache hit.")

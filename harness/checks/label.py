@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from harness.backends.base import Evidence, worker_name
-from harness.checks.verdict import require
 from harness.checks.workloads import Workloads
+from harness.errors import Findings
 from harness.matrix.case import Case
 
 
@@ -17,7 +17,8 @@ def check_label(workloads: Workloads) -> None:
         *layout_doubts(server.case, workers),
         *server.backend.disprove(server.case, workers, server.log),
     ]
-    require(not doubts, "The server is not what its label says: " + "\n  ".join(doubts))
+    if doubts:
+        raise Findings([f"The server is not what its label says: {doubt}" for doubt in doubts])
 
 
 def layout_doubts(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:

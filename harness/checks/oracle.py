@@ -1,11 +1,11 @@
 """Comparisons of logprobs that keep what they measured and explain a failure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.checks.client import Answer, Client, Rank
-from harness.checks.tolerance import Gap, believed_noise, noise_range
+from harness.checks.tolerance import Gap, believed_noise, noise_range, rounds_activations
 from harness.checks.verdict import require
 from harness.server.server import Server
 
@@ -14,17 +14,18 @@ from harness.server.server import Server
 class Oracle:
     noise: float
     measured: dict[str, Any]  # goes into the check's record
-    reroutes: bool = False  # a mixture of experts in half precision
+    reroutes: bool = False  # a mixture of experts in half precision or less
+    not_judged: list[str] = field(default_factory=list)  # goes into the verdict
 
     @classmethod
-    def of(cls, server: Server, noise: float | None, measured: dict[str, Any]) -> "Oracle":
-        """``noise`` is what the reference measured, if there is one."""
+    def of(
+        cls, server: Server, noise: float | None, measured: dict[str, Any], not_judged: list[str]
+    ) -> "Oracle":
+        """Return the server's oracle. ``noise`` is what the reference measured, if there is one."""
         has_experts = any(worker["experts"] for worker in server.workers or server.evidence())
-        return cls(
-            believed_noise(noise_range(server.case), noise),
-            measured,
-            has_experts and server.case.dtype != "float32",
-        )
+        rounds = server.case.dtype != "float32" or rounds_activations(server.case)
+        believed = believed_noise(noise_range(server.case), noise)
+        return cls(believed, measured, has_experts and rounds, not_judged)
 
     def gap(self, seen: Sequence[float], expected: Sequence[float]) -> Gap:
         return Gap.between(seen, expected, self.noise, self.reroutes)

@@ -17,7 +17,9 @@ from harness.files import write_atomically
 FORMAT: Final = 1
 DEPTH = 8192  # a reference reads no further into the document
 
-_NOISE_TOKENS = 96
+_NOISE_ANSWERS = 8  # in one batch, so they cost the time of one
+_NOISE_TOKENS = 48  # in each
+_NOISE_PASSAGE = 256
 _BETWEEN_SERVERS = 1.5  # two servers differ more than one server's decode and prefill, which share kernels
 _WINDOW = 128  # judged on its own too, so that an error far into a prompt is not averaged away
 
@@ -59,16 +61,38 @@ def scored_positions(length: int) -> list[int]:
     return [position for position in (*range(1, LONGEST_FORCED_PASS), *deep) if position < length]
 
 
+def measure_noise(workloads: Workloads) -> float:
+    """Return how far apart two right servers may be, from how far one is from itself.
+
+    Two ways of computing may share all their kernels and agree exactly, so the larger of two gaps counts.
+    """
+    client, rank = workloads.client, workloads.ranks[0]
+    prompts = [workloads.excerpt(0, 2 + 2 * index) for index in range(_NOISE_ANSWERS)]
+    answers = client.sample(prompts, min(_NOISE_TOKENS, len(workloads.document) // 2), rank)
+    client.remember([answer.sequence for answer in answers], rank)
+    decoded: list[float] = []
+    prefilled: list[float] = []
+    for answer in answers:
+        decoded += answer.logprobs
+        prefilled += client.rescore(answer)
+
+    # Behind another prompt, the passage meets other shapes of batch and other borders of chunks.
+    passage = workloads.excerpt(0, _NOISE_PASSAGE)
+    _, in_batch = client.force([prompts[-1], passage], rank)
+    alone = workloads.score_document(range(1, len(passage)))
+
+    gaps = (Gap.between(decoded, prefilled, 0), Gap.between(in_batch, alone, 0))
+    return _BETWEEN_SERVERS * max(gap.mean for gap in gaps)
+
+
 def measure_reference(workloads: Workloads, source: str) -> Reference:
-    """A server's own figures. Its noise is how far its decode steps are from its prefill."""
-    client, answers = workloads.client, workloads.load[0][:SAMPLES]
-    length = min(_NOISE_TOKENS, len(workloads.document) // 2)
-    sampled = client.sample(workloads.excerpt(0, 16), length, workloads.ranks[0])
+    """Return a server's own figures, for other servers to be held against."""
+    answers = workloads.load[0][:SAMPLES]
     positions = scored_positions(len(workloads.document))
     return Reference(
         format=FORMAT,
         source=source,
-        noise=_BETWEEN_SERVERS * Gap.between(sampled.logprobs, client.rescore(sampled), 0).mean,
+        noise=measure_noise(workloads),
         tokens=list(workloads.document[:DEPTH]),
         logprobs=dict(zip(positions, workloads.score_document(positions), strict=True)),
         samples=[Sample(tokens=list(answer.tokens), text=answer.text) for answer in answers],

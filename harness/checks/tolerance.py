@@ -5,6 +5,7 @@ the largest difference is spiky on healthy MoE models, and signed differences ca
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -14,6 +15,11 @@ from harness.matrix.case import Case
 # By dtype: the least and the most noise that is believed. The floor is for kernels that repeat
 # themselves bit for bit, and the ceiling keeps a broken server from calibrating itself green.
 NOISE_RANGE = {"float32": (5e-5, 1e-3), "float16": (0.004, 0.03), "bfloat16": (0.02, 0.12)}
+# With activations in 8 bits, in any dtype: the least difference moves some value across a rounding step,
+# and a step is far larger than bfloat16's. benchmarks/noise measures it.
+QUANTIZED_NOISE_RANGE = (0.07, 0.2)
+
+_WEIGHTS_ONLY = re.compile(r"a16|awq|gptq|gguf|bitsandbytes", re.IGNORECASE)
 
 _MEAN_FACTOR = 1.5
 _SMALL_SAMPLE_FACTOR = 8  # over the root of the count of tokens
@@ -59,9 +65,19 @@ class Gap:
         )
 
 
+def rounds_activations(case: Case) -> bool:
+    """Return whether the case computes with activations or a KV cache of 8 bits or fewer."""
+    scheme = case.model.quantization or case.serve.get("quantization")
+    if scheme and not _WEIGHTS_ONLY.search(str(scheme)):
+        return True
+    return "8" in str(case.serve.get("kv-cache-dtype"))
+
+
 def noise_range(case: Case) -> tuple[float, float]:
     """Return the least and the most noise that is believed of the case's model."""
     floor, ceiling = NOISE_RANGE[case.dtype]
+    if rounds_activations(case):
+        floor, ceiling = QUANTIZED_NOISE_RANGE
     return floor, case.model.noise_ceiling or ceiling
 
 

@@ -1,35 +1,42 @@
-"""Gets each case its reference, and gives the checks their workloads and oracle."""
+"""Gives the checks their workloads, oracle and reference."""
 
 from collections.abc import Set
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from harness.cards.leases import Lease
-from harness.checks import recorded
-from harness.checks.host import HostReference
+from harness.checks.choice import Choice, References
+from harness.checks.language import check_language
 from harness.checks.oracle import Oracle
-from harness.checks.peer import choose_peer, peer_reference
-from harness.checks.reference import Reference, measure_reference
+from harness.checks.reference import Reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.plugin.state import RunState, state
 from harness.server.server import Server
 
-# Of the case that this process is running: its reference or why it has none, and its workloads.
-_REFERENCE = pytest.StashKey[Reference | str]()
+_REFERENCES = pytest.StashKey[References]()
+# Of the case that this process is running.
+_CHOICE = pytest.StashKey[Choice]()
 _WORKLOADS = pytest.StashKey[Workloads]()
+_RECORDED = pytest.StashKey[Case]()
 
 
 def pytest_matrix_prepare(state: RunState, case: Case, fixtures: Set[str]) -> None:
-    if "oracle" in fixtures and not _recorded(state, case):
-        _host(state, case).compute(state.progress)
+    if "oracle" in fixtures:
+        _references(state).prepare(case)
 
 
 def pytest_matrix_before_launch(state: RunState, case: Case, lease: Lease, fixtures: Set[str]) -> None:
-    state.config.stash[_REFERENCE] = _find(state, case, lease) if "oracle" in fixtures else "none was needed"
+    def start(peer: Case) -> Server:
+        state.progress(f"{case.id}: launching {peer.id} as its reference")
+        folder = state.case_folder(case) / "reference"
+        return state.starter.start(peer, lease.cards[: peer.cards], lease.fds, folder, state.progress)
+
+    state.config.stash[_CHOICE] = Choice(problem="No check of this case asked for a reference.")
+    if "oracle" in fixtures:
+        state.config.stash[_CHOICE] = _references(state).choose(case, start)
 
 
 @pytest.fixture
@@ -37,71 +44,50 @@ def workloads(request: pytest.FixtureRequest, server: Server) -> Workloads:
     """What to send to the server. Answers are shared by the checks of a case."""
     stash = request.config.stash
     if _WORKLOADS not in stash or stash[_WORKLOADS].server is not server:
-        found = stash[_REFERENCE]
-        stash[_WORKLOADS] = Workloads(server, found.tokens if isinstance(found, Reference) else ())
+        found = stash[_CHOICE].reference
+        stash[_WORKLOADS] = Workloads(server, found.tokens if found else ())
     return stash[_WORKLOADS]
 
 
 @pytest.fixture
-def oracle(request: pytest.FixtureRequest, server: Server, measured: dict[str, Any]) -> Oracle:
-    """Compares logprobs, within the noise of this model and dtype."""
-    found = request.config.stash[_REFERENCE]
-    return Oracle.of(server, found.noise if isinstance(found, Reference) else None, measured)
+def reference_choice(request: pytest.FixtureRequest, server: Server) -> Choice:
+    """Where the case's reference came from, and whether a better one was lost."""
+    return request.config.stash[_CHOICE]
 
 
 @pytest.fixture
-def reference(request: pytest.FixtureRequest, case: Case, workloads: Workloads, oracle: Oracle) -> Reference:
+def oracle(
+    server: Server, reference_choice: Choice, measured: dict[str, Any], not_judged: list[str]
+) -> Oracle:
+    """Compares logprobs, within the noise of this model and dtype."""
+    found = reference_choice.reference
+    return Oracle.of(server, found.noise if found else None, measured, not_judged)
+
+
+@pytest.fixture
+def reference(
+    request: pytest.FixtureRequest, case: Case, workloads: Workloads, oracle: Oracle, reference_choice: Choice
+) -> Reference:
     """What the model should compute. It never comes from the server under test."""
-    run, found = state(request.config), request.config.stash[_REFERENCE]
-    recording = run.config.option.record and not _host(run, case).load()
+    run = state(request.config)
+    recording = run.config.option.record and not reference_choice.independent
+    if recording and run.config.stash.get(_RECORDED, None) is not case:
+        run.config.stash[_RECORDED] = case
+        if not reference_choice.reference:  # so test_logprobs, which would do this, is skipped
+            check_language(workloads, oracle)
+        _references(run).record(workloads, oracle, run.case_folder(case))
+    if reference_choice.reference:
+        return reference_choice.reference
     if recording:
-        stack = ", ".join(f"{name} {version}" for name, version in run.backend.describe().items())
-        own = measure_reference(workloads, f"recorded from {case.id} on {stack}")
-        recorded.offer(
-            case, own, run.case_folder(case), emulated=run.backend.emulated, reroutes=oracle.reroutes
+        pytest.skip("recorded the first reference; `npu-matrix baseline accept` keeps it")
+    raise HarnessError(reference_choice.problem)
+
+
+def _references(run: RunState) -> References:
+    stash, option = run.config.stash, run.config.option
+    if _REFERENCES not in stash:
+        folder = run.folder / "references"
+        stash[_REFERENCES] = References(
+            run.planner, option.baselines, folder, run.progress, recording=option.record
         )
-    if isinstance(found, str):
-        if recording:
-            pytest.skip("recorded the first reference; `npu-matrix baseline accept` keeps it")
-        raise HarnessError(found)
-    return found
-
-
-def _find(run: RunState, case: Case, lease: Lease) -> Reference | str:
-    host = _host(run, case)
-    if reference := _recorded(run, case) or host.load():
-        return reference
-    try:
-        peer = choose_peer(run.planner, case)
-        if not peer:
-            raise HarnessError("this host can run the model in no other graph mode or layout.")
-
-        def start() -> Server:
-            run.progress(f"{case.id}: launching {peer.id} as its reference")
-            folder = run.case_folder(case) / "reference"
-            return run.starter.start(peer, lease.cards[: peer.cards], lease.fds, folder, run.progress)
-
-        return peer_reference(run.backend, peer, _weights(run, case), start, run.folder / "references")
-    except HarnessError as error:
-        return (
-            f"{case.id} has no reference.\nNone is recorded for {case.model_name} in {case.dtype}.\n"
-            f"Transformers gives none: {host.obstacle()}.\nNo other case serves: {error}\n"
-            "On a stack that you trust, run it with --record and then `npu-matrix baseline accept`."
-        )
-
-
-def _recorded(run: RunState, case: Case) -> Reference | None:
-    """A run that records is about to replace it."""
-    return (
-        None
-        if run.config.option.record
-        else recorded.find(case, run.config.option.baselines, emulated=run.backend.emulated)
-    )
-
-
-def _host(run: RunState, case: Case) -> HostReference:
-    return HostReference(run.backend, case, _weights(run, case), run.folder / "references")
-
-
-def _weights(run: RunState, case: Case) -> Path:
-    return run.backend.fetch_model(case, run.progress)
+    return stash[_REFERENCES]

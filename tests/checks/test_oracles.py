@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -10,7 +9,7 @@ from harness.checks.reference import check_logprobs, check_samples, measure_refe
 from harness.checks.tolerance import Gap, believed_noise, noise_range
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
-from tests.checks.toy import ToyServer
+from tests.checks.toy import ToyServer, toy_case
 
 LONG = {"max_model_len": 4096, "max_num_batched_tokens": 2048}
 
@@ -95,7 +94,7 @@ def test_nonsense_fails_unless_the_reference_talks_it_too(character, kind):
 
 
 def test_a_broken_server_cannot_raise_its_own_tolerance():
-    case = SimpleNamespace(dtype="bfloat16", model=SimpleNamespace(noise_ceiling=None))
+    case = toy_case("bfloat16")
     assert [believed_noise(noise_range(case), noise) for noise in (0, 0.05, 3, None)] == [
         0.02,
         0.05,

@@ -5,24 +5,24 @@ from unittest.mock import Mock
 
 import pytest
 
+from harness.backends.base import Launch
 from harness.checks import peer
+from harness.checks.cache import Cache
 from harness.errors import HarnessError
-from tests.checks.toy import ToyServer
+from harness.server.errors import ServerFault
+from tests.checks.toy import ToyServer, toy_case
 from tests.standin.host import StandinHost
 
 ONLY_LOGPROBS = ("-n0", "-k", "test_logprobs")
-
-
-@pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    return StandinHost(tmp_path_factory.mktemp("host"))
+PORT_CLASH = ServerFault("The port is taken.", SimpleNamespace(kind="infrastructure"))
 
 
 def check(outcome, case_id):
     return outcome.cases[case_id]["checks"][0]
 
 
-def test_the_simplest_case_is_the_reference_of_others_but_never_its_own(host):
+def test_the_simplest_case_is_the_reference_of_others_but_never_its_own(tmp_path):
+    host = StandinHost(tmp_path)
     matrix = "{backend: ascend, axes: {model: toy-w8a8, parallel: [tp1, tp2]}}"
     outcome = host.pytest(matrix, *ONLY_LOGPROBS)
     assert outcome.outcomes == {"toy_w8a8-tp1": "passed", "toy_w8a8-tp2": "passed"}, outcome.output
@@ -30,21 +30,94 @@ def test_the_simplest_case_is_the_reference_of_others_but_never_its_own(host):
     assert check(outcome, "toy_w8a8-tp1")["measured"]["reference"] == "the case toy_w8a8-tp1-eager-plain"
 
 
-def some_case(**serve):
-    model = SimpleNamespace(quantization=None, noise_ceiling=None)
-    return SimpleNamespace(
-        id="toy-tp1", model_name="toy", model=model, dtype="float32", serve=serve, launcher="serve", cards=1
-    )
+class Bench:
+    """Runs that want one case as their reference, with a cache and a results folder in common."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.weights = folder / "weights"
+        self.weights.mkdir()
+        self.engine = {"vllm": "0.23.0", "fingerprint": "a"}
+        launch = Launch(("vllm", "serve"), {})
+        self.backend = SimpleNamespace(describe=self.engine.copy, chip="a2", launch=lambda case, site: launch)
+        self.launches = 0
+        self.faults = []  # one for each of the next launches
+        self.error = lambda step: 0
+
+    def new_run(self):
+        self.run = peer.PeerReferences(self.backend, Cache(self.folder / "results"), print)
+        self.run.forget_failures()
+        return self
+
+    def get(self):
+        return self.run.get(toy_case(), self.weights, self.start)
+
+    def start(self):
+        self.launches += 1
+        if self.faults:
+            raise self.faults.pop()
+        self.server = ToyServer(error=self.error)
+        self.server.stop = Mock()
+        return self.server
 
 
-def test_a_case_that_fails_its_own_checks_is_no_reference_and_is_launched_once(tmp_path, monkeypatch):
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
     monkeypatch.setenv("NPU_MATRIX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(peer, "check_label", lambda workloads: None)
-    monkeypatch.setattr(peer, "_launch", lambda backend, case: case.id)
-    server, case = ToyServer(error=lambda step: 0.1 * step.decode), some_case()
-    server.case.dtype, server.case.model, server.stop = case.dtype, case.model, Mock()
-    start = Mock(return_value=server)
+    return Bench(tmp_path).new_run()
+
+
+def test_a_case_that_fails_its_own_checks_is_launched_once_in_each_run(bench):
+    bench.error = lambda step: 0.1 * step.decode
     for _ in range(2):
         with pytest.raises(HarnessError, match="toy-tp1 failed its own checks: Logprobs of a lone request"):
-            peer.peer_reference(SimpleNamespace(describe=dict), case, tmp_path, start, tmp_path / "logs")
-    assert start.call_count == server.stop.call_count == 1
+            bench.get()
+    assert bench.launches == bench.server.stop.call_count == 1
+    bench.error = lambda step: 0
+    assert bench.new_run().get().source == "the case toy-tp1"
+
+
+def test_a_launch_is_retried_after_a_port_clash(bench):
+    bench.faults = [PORT_CLASH]
+    assert bench.get().source == "the case toy-tp1"
+
+
+def test_two_port_clashes_cost_one_case_and_not_the_next(bench):
+    bench.faults = [PORT_CLASH] * 2
+    with pytest.raises(HarnessError, match="infrastructure failure twice: The port is taken"):
+        bench.get()
+    assert bench.get().source == "the case toy-tp1"
+
+
+@pytest.mark.parametrize(
+    ("change", "launches"),
+    [
+        (lambda bench, patch: bench.engine.update(fingerprint="b"), 2),
+        (lambda bench, patch: patch.setenv("HCCL_DETERMINISTIC", "true"), 2),
+        (lambda bench, patch: setattr(bench.backend, "chip", "emulated"), 2),
+        (lambda bench, patch: (bench.weights / "config.json").write_text("{}"), 2),
+        (lambda bench, patch: (bench.weights / ".mdl").write_text("looked up again"), 1),
+        (lambda bench, patch: patch.setenv("GITHUB_RUN_ID", "the next"), 1),
+    ],
+    ids=["code", "variable", "chip", "weights", "modelscope", "job"],
+)
+def test_a_cached_reference_lasts_until_something_could_change_it(bench, monkeypatch, change, launches):
+    bench.get()
+    change(bench, monkeypatch)
+    bench.new_run().get()
+    assert bench.launches == launches
+
+
+def test_nothing_is_cached_from_an_engine_that_was_edited_during_the_run(bench):
+    bench.error = lambda step: bench.engine.update(fingerprint="b") or 0
+    bench.get()
+    bench.engine["fingerprint"] = "a"
+    bench.new_run().get()
+    assert bench.launches == 2
+
+
+def test_with_a_cache_that_cannot_be_written_a_run_still_shares_its_reference(bench):
+    (bench.folder / "cache").write_text("a file, in which not even root can make a folder")
+    assert bench.get() == bench.new_run().get()
+    assert bench.launches == 1

@@ -19,7 +19,8 @@ class ToyServer:
     name = "toy"
 
     def __init__(self, *, dp=1, pin=True, sleep=0, error=lambda step: 0, **limits):
-        self.case = SimpleNamespace(parallel=Parallel(dp=dp), cards=dp, launcher="serve", sleep=sleep)
+        self.case = toy_case()
+        self.case.parallel, self.case.cards, self.case.sleep = Parallel(dp=dp), dp, sleep
         self.backend = SimpleNamespace(honours_rank_pin=pin, sleep_frees_memory=True, wake_refusal="NZ is on")
         usual = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 128, "block_size": 16}
         self.workers = [
@@ -94,8 +95,8 @@ def _hash(tokens):
     return zlib.crc32(json.dumps(tokens).encode())
 
 
-def toy_case(dtype="float32", quantization=None, generated=None, **serve):
-    model = SimpleNamespace(quantization=quantization, noise_ceiling=None, generated=generated)
+def toy_case(dtype="float32", quantization=None, **serve):
+    model = SimpleNamespace(quantization=quantization, noise_ceiling=None, tasks=[], source="toy")
     facts = {"id": "toy-tp1", "model_name": "toy", "launcher": "serve", "cards": 1, "sleep": 0, "env": {}}
     return SimpleNamespace(
         model=model, dtype=dtype, serve=serve, additional_config={}, parallel=Parallel(), **facts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,24 @@ import transformers
 
 
 def compute(request: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a reference. Exit with the reason if transformers cannot be believed."""
     path, trusted = request["model_path"], request["trust_remote_code"]
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=trusted)
-    if getattr(config, "quantization_config", None) or Path(path, "quant_model_description.json").exists():
-        sys.exit("The checkpoint is quantized, and transformers would not round as the engine does.")
+    # A checkpoint's own code was written for one release of transformers, and often fails in others.
+    remote = trusted and not _is_built_in(path)
+    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=remote)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
-        path, trust_remote_code=trusted, padding_side="left"
+        path, config=config, trust_remote_code=trusted, padding_side="left"
     )
 
     def load(dtype: str) -> Any:
         # Loaded anew for each dtype: casting a model would also round its rotary frequencies.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            path, torch_dtype=getattr(torch, dtype), trust_remote_code=trusted, output_loading_info=True
+            path, torch_dtype=getattr(torch, dtype), trust_remote_code=remote, output_loading_info=True
         )
         if report["missing_keys"]:
             sys.exit(f"transformers would leave weights random: {sorted(report['missing_keys'])[:3]}")
+        if config.model_type == "deepseek_v2" and not remote:
+            _correct_deepseek_v2(model)
         return model.eval()
 
     model = load("float32")
@@ -34,6 +38,8 @@ def compute(request: dict[str, Any]) -> dict[str, Any]:
     tokens = tokenizer(request["document"])["input_ids"][:length]
     positions = [position for position in request["positions"] if position < len(tokens)]
     exact = _score(model, tokens, positions)
+    if not exact.isfinite().all():
+        sys.exit("transformers gave logprobs that are not finite.")
     samples = _answer(model, tokenizer, request["openings"], request["sample_tokens"])
     del model
 
@@ -41,7 +47,8 @@ def compute(request: dict[str, Any]) -> dict[str, Any]:
     if request["dtype"] != "float32":
         early = positions[: request["noise_tokens"]]
         rounded = _score(load(request["dtype"]), tokens[: early[-1] + 1], early)
-        noise = (rounded - exact[: len(early)]).abs().mean().item()
+        differences = (rounded - exact[: len(early)]).abs()
+        noise = differences.nan_to_num(nan=1.0, posinf=1.0).mean().item()  # float16 can overflow
     return {
         "format": request["format"],
         "source": f"transformers {transformers.__version__} in float32 on the host",
@@ -50,6 +57,30 @@ def compute(request: dict[str, Any]) -> dict[str, Any]:
         "logprobs": dict(zip(positions, exact.tolist())),
         "samples": samples,
     }
+
+
+def _is_built_in(path: str) -> bool:
+    config = json.loads(Path(path, "config.json").read_bytes())
+    known = config.get("model_type") in transformers.CONFIG_MAPPING
+    return known and all(hasattr(transformers, name) for name in config.get("architectures") or ())
+
+
+def _correct_deepseek_v2(model: Any) -> None:
+    """Make the built-in model compute what the checkpoint's config says, or exit."""
+    config = model.config
+    fixed = {"norm_topk_prob": False, "scoring_func": "softmax", "moe_layer_freq": 1}
+    for name, value in fixed.items():
+        if (getattr(config, name, None) or value) != value:
+            sys.exit(f"transformers ignores {name} in a deepseek_v2 config, and would route tokens wrongly.")
+
+    rope = config.rope_scaling or {}
+    if rope.get("rope_type", rope.get("type")) != "yarn" or rope["factor"] <= 1:
+        return
+    # transformers 4.57 and 5.5 leave YaRN's scale out of the softmax, and 5.19 has it. So it is set, not
+    # multiplied in.
+    scale = 1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])
+    for layer in model.model.layers:
+        layer.self_attn.scaling = layer.self_attn.qk_head_dim**-0.5 * scale**2
 
 
 def _score(model: Any, tokens: list[int], positions: list[int]) -> Any:
