@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.stock import DEADLINE_SECONDS, stock_command
-from harness.accuracy.examiner import Examiner
+from harness.accuracy.evaluator import AccuracyEvaluator
 from harness.accuracy.score import Score
 from harness.backends.base import Progress
 from harness.server.server import Server
@@ -22,19 +22,17 @@ def _lines(file: Path) -> list[dict[str, Any]]:
 
 
 def test_stock_lm_eval_agrees(
-    accuracy: Examiner, server: Server, scores: list[Score], progress: Progress, tmp_path: Path
+    accuracy: AccuracyEvaluator, server: Server, scores: list[Score], progress: Progress, tmp_path: Path
 ) -> None:
-    assert accuracy.terms.recording, "Run this with --record, which scores every item."
+    assert accuracy.config.recording, "Run this with --record, which scores every item."
     accuracy.check()
-    for assignment in accuracy.assignments:
-        task, folder = assignment.task, tmp_path / assignment.key.path.stem
+    for plan in accuracy.plans:
+        task, folder = plan.task, tmp_path / plan.key.path.stem
         folder.mkdir()
         command = stock_command(task, server, folder, tokenize=not task.apply_chat_template)
         subprocess.run([*command, "--log_samples"], check=True, timeout=DEADLINE_SECONDS)
 
-        own = [
-            score for score in scores if score.recorded and score.recorded.endswith(str(assignment.key.path))
-        ]
+        own = [score for score in scores if score.recorded and score.recorded.endswith(str(plan.key.path))]
         ours = {answer["name"]: answer for answer in _lines(server.folder / str(own[0].answers))}
         compared = set()
         for file in folder.rglob("samples_*.jsonl"):

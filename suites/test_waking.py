@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.accuracy.examiner import Examiner
+from harness.accuracy.evaluator import AccuracyEvaluator
 from harness.checks.oracle import Oracle
 from harness.checks.sleep import check_wake_is_refused
 from harness.checks.waking import check_sleep_cycles
@@ -11,8 +11,8 @@ from harness.server.server import Server
 
 
 @pytest.mark.check(order=80, may_damage=True, when=lambda case: case.expect == "pass" and case.sleep > 0)
-def test_waking(workloads: Workloads, oracle: Oracle, accuracy: Examiner) -> None:
-    with accuracy.holding():
+def test_waking(workloads: Workloads, oracle: Oracle, accuracy: AccuracyEvaluator) -> None:
+    with accuracy.assert_no_drop():
         check_sleep_cycles(workloads, oracle)
 
 

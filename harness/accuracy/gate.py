@@ -20,8 +20,8 @@ STANDARD_ERRORS = 3  # for a verdict that is taken once, on all items
 SEEN_Z = 0.524  # a drop counts as seen if it fails 70% of runs; this is the normal quantile
 
 # size of bet -> its share of the stake. Any sizes below 1 are valid; these are quick at 1% to 8% flips.
-_BETS_ON_WORSE = {0.15: 0.04, 0.43: 0.76, 0.8: 0.2}
-_BETS_ON_HOLDING = {0.25: 0.1, 0.6: 0.65, 0.9: 0.25}
+_WORSE_WEIGHTS = {0.15: 0.04, 0.43: 0.76, 0.8: 0.2}
+_NO_DROP_WEIGHTS = {0.25: 0.1, 0.6: 0.65, 0.9: 0.25}
 
 _ORDER_SEED = 1234
 
@@ -39,7 +39,7 @@ class Verdict:
     smallest_drop: float | None  # None if the items are too few to show anything but a collapse
 
 
-class _Gambler:
+class _EProcess:
     def __init__(self, bets: dict[float, float], risk: float) -> None:
         self._wealth = dict(bets)
         self._goal = 1 / risk
@@ -57,8 +57,8 @@ class Gate:
     def __init__(self, items_total: int, drop: float) -> None:
         self._items_total = items_total
         self._drop = drop
-        self._worse = _Gambler(_BETS_ON_WORSE, FALSE_ALARMS)
-        self._holding = _Gambler(_BETS_ON_HOLDING, EARLY_MISSES)
+        self._worse = _EProcess(_WORSE_WEIGHTS, FALSE_ALARMS)
+        self._holding = _EProcess(_NO_DROP_WEIGHTS, EARLY_MISSES)
         self._pairs: list[tuple[float, float]] = []
 
     def add(self, baseline: float, outcome: float) -> None:
@@ -111,7 +111,7 @@ def smallest_drop(items: int, flips: float) -> float | None:
         drop = thousandths / 1000
         gained = flips / 2 * (1 - drop)
         lost = gained + drop
-        for bet, share in _BETS_ON_WORSE.items():
+        for bet, share in _WORSE_WEIGHTS.items():
             up, down = math.log1p(bet), math.log1p(-bet)
             growth = lost * up + gained * down
             variance = max(0.0, lost * up**2 + gained * down**2 - growth**2)

@@ -1,4 +1,4 @@
-"""Finds tasks with too few items to see the drop that they ask for."""
+"""Finds tasks with too few items to see the drop that they send for."""
 
 from pathlib import Path
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness.accuracy.assignments import Terms, assign, due_tasks
-from harness.accuracy.examiner import Examiner
-from harness.accuracy.grader import running_grader
+from harness.accuracy.evaluator import AccuracyEvaluator
+from harness.accuracy.lm_eval_proxy import running_lm_eval
+from harness.accuracy.plan import AccuracyConfig, plan_task, runnable_tasks
 from harness.accuracy.score import Score
 from harness.backends.base import Progress
 from harness.matrix.case import Case
@@ -18,11 +18,11 @@ from harness.server.server import Server
 _LOADED = pytest.StashKey[set[str]]()
 
 
-def _terms(run: RunState, case: Case) -> Terms:
+def _config(run: RunState, case: Case) -> AccuracyConfig:
     option, command = run.config.option, run.reproduce(case)
     folder = [word for word in shlex.split(command) if word.startswith("--baselines=")]
     accept = shlex.join(["npu-matrix", "baseline", "accept", "results/latest", *folder])
-    return Terms(
+    return AccuracyConfig(
         run_folder=run.folder,
         baselines=option.baselines,
         chip=run.backend.chip or run.backend.name,
@@ -36,22 +36,22 @@ def _terms(run: RunState, case: Case) -> Terms:
 def pytest_matrix_prepare(state: RunState, case: Case, fixtures: Set[str]) -> None:
     if "accuracy" not in fixtures or not case.model.tasks:
         return
-    terms = _terms(state, case)
-    for task in due_tasks(case, terms):
+    config = _config(state, case)
+    for task in runnable_tasks(case, config):
         if _LOADED not in state.config.stash:
-            grader = ExitStack()
-            grader.enter_context(running_grader(state.folder))
-            state.config.add_cleanup(grader.close)
+            lm_eval = ExitStack()
+            lm_eval.enter_context(running_lm_eval(state.folder))
+            state.config.add_cleanup(lm_eval.close)
         loaded = state.config.stash.setdefault(_LOADED, set())
         if task.name not in loaded:
             loaded.add(task.name)
             state.progress(f"loading the task {task.name}")
-        assign(case, task, terms)
+        plan_task(case, task, config)
 
 
 @pytest.fixture
 def accuracy(
     request: pytest.FixtureRequest, server: Server, progress: Progress, scores: list[Score]
-) -> Examiner:
+) -> AccuracyEvaluator:
     """Scores the model's tasks on the case's server."""
-    return Examiner(server, _terms(state(request.config), server.case), progress, scores)
+    return AccuracyEvaluator(server, _config(state(request.config), server.case), progress, scores)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.accuracy.assignments import Terms
-from harness.accuracy.examiner import Examiner
-from harness.accuracy.grader import running_grader
+from harness.accuracy.evaluator import AccuracyEvaluator
+from harness.accuracy.lm_eval_proxy import running_lm_eval
+from harness.accuracy.plan import AccuracyConfig
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
 
@@ -76,13 +76,15 @@ class Bench:
         case = Case(matrix, {"model": matrix.axes["model"][0]})
         return FakeServer(case, self.folder / "run" / "cases" / f"m{next(self._numbers)}")
 
-    def examiner(self, server, chip="cpu", recording=False, every_item=False):
+    def evaluator(self, server, chip="cpu", recording=False, every_item=False):
         self.scores = []
-        terms = Terms(self._run_folder, self.baselines, chip, recording, every_item, "  HOW TO RECORD", {})
-        return Examiner(server, terms, lambda text: None, self.scores)
+        config = AccuracyConfig(
+            self._run_folder, self.baselines, chip, recording, every_item, "  HOW TO RECORD", {}
+        )
+        return AccuracyEvaluator(server, config, lambda text: None, self.scores)
 
-    def check(self, server, **terms):
-        self.examiner(server, **terms).check()
+    def check(self, server, **config):
+        self.evaluator(server, **config).check()
         return self.scores
 
     def adopt(self, **task):
@@ -94,8 +96,8 @@ class Bench:
 
 @pytest.fixture(scope="package")
 def run_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("grader")
-    with running_grader(folder):
+    folder = tmp_path_factory.mktemp("lm_eval")
+    with running_lm_eval(folder):
         yield folder
 
 

@@ -8,7 +8,7 @@ import pytest
 import harness
 from harness.accuracy.baselines import PACKAGED, read_baseline
 from harness.accuracy.gate import shuffled
-from harness.accuracy.grader import Grader
+from harness.accuracy.lm_eval_proxy import LmEvalProxy
 from harness.errors import HarnessError
 from harness.matrix.tasks import Task
 from harness.server.errors import RequestFailed
@@ -85,7 +85,7 @@ def test_no_baseline_is_an_error_with_the_way_to_record_one(bench):
             HarnessError, match=f"m has no baseline for say in bfloat16 on {chip}(?s:.*)HOW TO"
         ):
             bench.check(server, chip=chip)
-    assert bench.examiner(bench.server(limit=20, required=False), chip="a3").assignments == []
+    assert bench.evaluator(bench.server(limit=20, required=False), chip="a3").plans == []
     assert bench.check(bench.server(limit=20, required=False))
 
 
@@ -162,7 +162,7 @@ def test_after_waking_a_server_is_paired_with_its_own_answers(bench):
     server.is_wrong = lambda number: False  # better than its baseline
     bench.check(server)
     asked = len(server.bodies)
-    with pytest.raises(AssertionError, match="before sleep"), bench.examiner(server).holding():
+    with pytest.raises(AssertionError, match="before sleep"), bench.evaluator(server).assert_no_drop():
         assert len(server.bodies) == asked
         server.is_wrong = lambda number: number % 2 == 0
     assert any(number % 10 == 0 for number in shuffled(300)[: bench.scores[0].items_used])
@@ -171,7 +171,7 @@ def test_after_waking_a_server_is_paired_with_its_own_answers(bench):
 
 def test_without_per_item_scores_a_server_is_scored_before_it_sleeps(bench):
     server = bench.server(limit=20, published=PUBLISHED)
-    with bench.examiner(server).holding():
+    with bench.evaluator(server).assert_no_drop():
         assert len(server.bodies) == 20
     assert bench.scores[0].passed
 
@@ -206,10 +206,10 @@ def test_a_broken_task_file_is_named(bench, tmp_path):
 
 def test_the_shipped_task_is_the_one_that_its_baseline_was_recorded_on(run_folder):
     baseline = read_baseline(PACKAGED / "smollm2-135m" / "short_cloze-bfloat16-cpu.yaml")
-    outline = Grader(run_folder, Task(name="short_cloze")).outline()
+    info = LmEvalProxy(run_folder, Task(name="short_cloze")).info()
     (metric,) = baseline.metrics.values()
-    assert (outline.fingerprint, outline.items) == (baseline.prompts, len(metric.items))
-    assert outline.items >= 1300
+    assert (info.fingerprint, info.items) == (baseline.prompts, len(metric.items))
+    assert info.items >= 1300
     assert 0.6 < metric.score < 0.9
 
 

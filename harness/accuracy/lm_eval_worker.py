@@ -1,18 +1,26 @@
 """A task with lm-eval's own prompts, filters and metrics, graded one item at a time.
 
-Only the grader's process imports this: lm-eval is large, and a task's code may import torch.
+Only the lm_eval's process imports this: lm-eval is large, and a task's code may import torch.
 """
 
 import hashlib
 import json
+import os
 import random
+import shutil
+import socket
+import sys
+import threading
+import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from itertools import groupby
+from multiprocessing.connection import Connection
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lm_eval
 import numpy
@@ -23,7 +31,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from harness.accuracy.questions import Outline, Question, Request, Response, Total
+from harness.accuracy.lm_eval_proxy import AggregateMetric, Doc, Request, Response, TaskInfo
 from harness.errors import HarnessError, suggestion
 from harness.files import SHIPPED
 from harness.matrix.tasks import Task
@@ -38,7 +46,7 @@ _PACKAGED = SHIPPED / "fixtures" / "tasks"
 utils.env.from_string = cache(utils.env.from_string)
 
 
-class Exam:
+class LoadedTask:
     def __init__(self, task: Task) -> None:
         # As lm-eval's command does, so that both draw the same examples.
         random.seed(DEFAULT_RANDOM_SEED)
@@ -48,14 +56,14 @@ class Exam:
         for part in self._parts:
             _build_requests(part, task)
             self._items += [(part, list(same)) for _, same in groupby(part.instances, lambda i: i.doc_id)]
-        self._questions = [_question(part, instances) for part, instances in self._items]
-        self._outline = Outline(len(self._items), self._fingerprint(), self._sample(), lm_eval.__version__)
+        self._docs = [_doc(part, instances) for part, instances in self._items]
+        self._info = TaskInfo(len(self._items), self._fingerprint(), self._sample(), lm_eval.__version__)
 
-    def outline(self) -> Outline:
-        return self._outline
+    def info(self) -> TaskInfo:
+        return self._info
 
-    def question(self, index: int) -> Question:
-        return self._questions[index]
+    def doc(self, index: int) -> Doc:
+        return self._docs[index]
 
     def grade(self, index: int, responses: Sequence[Response]) -> dict[str, float]:
         """The item's score in each metric that is a mean over items."""
@@ -66,20 +74,20 @@ class Exam:
             if _is_mean(part, metric)
         }
 
-    def totals(self, responses: Mapping[int, Sequence[Response]]) -> dict[str, Total]:
+    def aggregate(self, responses: Mapping[int, Sequence[Response]]) -> dict[str, AggregateMetric]:
         """The other metrics, given every item's responses. A group has them for each of its tasks."""
         values = defaultdict(list)
         for index, (part, _) in enumerate(self._items):
             for metric, filter_name, value in self._results(index, responses[index]):
                 if not _is_mean(part, metric):
                     values[part, metric, filter_name].append(value)
-        totals = {}
+        aggregate = {}
         for (part, metric, filter_name), each in values.items():
             prefix = f"{part.task_name}/" if len(self._parts) > 1 else ""
             if isinstance(score := part.aggregation().get(metric, mean)(each), Real):
-                total = Total(float(score), _higher_is_better(part, metric))
-                totals[f"{prefix}{metric},{filter_name}"] = total
-        return totals
+                total = AggregateMetric(float(score), _higher_is_better(part, metric))
+                aggregate[f"{prefix}{metric},{filter_name}"] = total
+        return aggregate
 
     def _results(self, index: int, responses: Sequence[Response]) -> Iterator[tuple[str, str, Any]]:
         part, instances = self._items[index]
@@ -95,13 +103,13 @@ class Exam:
     def _fingerprint(self) -> str:
         digest = hashlib.sha256()
         grading = [(part.VERSION, part.config.filter_list, part.config.metric_list) for part in self._parts]
-        asked = (([vars(request) for request in each.requests], each.target) for each in self._questions)
+        asked = (([vars(request) for request in each.requests], each.target) for each in self._docs)
         for value in (grading, *asked):
             digest.update(json.dumps(value, sort_keys=True, default=_name_of).encode())
         return digest.hexdigest()[:16]
 
     def _sample(self) -> str:
-        spread = self._questions[:: max(1, len(self._questions) // SAMPLE_ITEMS)]
+        spread = self._docs[:: max(1, len(self._docs) // SAMPLE_ITEMS)]
         return "\n".join(f"{each.requests[0].text} {each.target}"[-SAMPLE_CHARACTERS:] for each in spread)
 
 
@@ -188,7 +196,7 @@ def _chat(task: Task, messages: list[dict[str, str]], add_generation_prompt: boo
     }
 
 
-def _question(part: Any, instances: list[Any]) -> Question:
+def _doc(part: Any, instances: list[Any]) -> Doc:
     requests = []
     for instance in instances:
         kind, (prompt, *rest) = instance.request_type, instance.args
@@ -198,4 +206,53 @@ def _question(part: Any, instances: list[Any]) -> Question:
             request = Request(kind, prompt, *rest)
         requests += [request] * instance.repeats
     first = instances[0]
-    return Question(f"{part.task_name}#{first.doc_id}", tuple(requests), str(part.doc_to_target(first.doc)))
+    return Doc(f"{part.task_name}#{first.doc_id}", tuple(requests), str(part.doc_to_target(first.doc)))
+
+
+T = TypeVar("T")
+
+_CALLS: dict[str, Callable[..., object]] = {
+    "info": LoadedTask.info,
+    "doc": LoadedTask.doc,
+    "grade": LoadedTask.grade,
+    "aggregate": LoadedTask.aggregate,
+}
+
+
+def serve(listener: socket.socket) -> None:
+    """One call at a time, because lm-eval's tasks keep state."""
+    while True:
+        with Connection(listener.accept()[0].detach()) as caller, suppress(EOFError, ConnectionError):
+            task, method, arguments = caller.recv()
+            loaded = _loaded_task(task)
+            caller.send(
+                loaded if isinstance(loaded, HarnessError) else _attempt(_CALLS[method], loaded, *arguments)
+            )
+
+
+@cache
+def _loaded_task(task: str) -> LoadedTask | HarnessError:
+    """A failure is kept too, so that a download is not tried again for each case."""
+    return _attempt(LoadedTask, Task.model_validate_json(task))
+
+
+def _attempt(call: Callable[..., T], *arguments: object) -> T | HarnessError:
+    try:
+        return call(*arguments)
+    except HarnessError as error:
+        return error
+    except Exception as error:  # a task is code, and may raise anything
+        traceback.print_exc()
+        return HarnessError(f"{type(error).__name__}: {error}")
+
+
+def _end_with_parent(listener: socket.socket) -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the run closes the pipe, or is killed
+    shutil.rmtree(Path(listener.getsockname()).parent, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    listening = socket.socket(fileno=int(sys.argv[1]))
+    threading.Thread(target=_end_with_parent, args=(listening,), daemon=True).start()
+    serve(listening)

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.accuracy.baselines import Baseline, Key, find_baseline, read_baseline
-from harness.accuracy.grader import Grader
-from harness.accuracy.questions import Outline
+from harness.accuracy.lm_eval_proxy import LmEvalProxy, TaskInfo
 from harness.errors import HarnessError, InputError
 from harness.matrix.case import Case, Layer
 from harness.matrix.tasks import Task
 
 
 @dataclass(frozen=True)
-class Terms:
+class AccuracyConfig:
     """What the run's options mean for one case."""
 
     run_folder: Path
@@ -25,53 +24,53 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class TaskPlan:
     task: Task
     key: Key
-    grader: Grader
-    outline: Outline
+    lm_eval: LmEvalProxy
+    info: TaskInfo
     baseline: Baseline | None  # None while recording, or if only a published score is known
     baseline_file: Path | None
 
 
-def due_tasks(case: Case, terms: Terms) -> list[Task]:
-    """Those that can be recorded or judged, with their folders made absolute. Needs no grader."""
+def runnable_tasks(case: Case, config: AccuracyConfig) -> list[Task]:
+    """Those that can be recorded or judged, with their folders made absolute. Needs no lm_eval."""
     due = []
     for index, task in enumerate(case.model.tasks):
-        key = Key.of(case, task, terms.chip)
-        if terms.recording or task.published or find_baseline(key, terms.baselines):
+        key = Key.of(case, task, config.chip)
+        if config.recording or task.published or find_baseline(key, config.baselines):
             due.append(_with_folders(task, case.values["model"].layer_with("tasks"), index))
         elif task.required:
             raise HarnessError(
                 f"{key.model} has no baseline for {key.task} in {key.precision} on {key.chip}: "
-                f"there is no {terms.baselines / key.path}. Record one:\n{terms.how_to_record}"
+                f"there is no {config.baselines / key.path}. Record one:\n{config.how_to_record}"
             )
     return due
 
 
-def assign(case: Case, task: Task, terms: Terms) -> Assignment:
-    key = Key.of(case, task, terms.chip)
-    file = None if terms.recording else find_baseline(key, terms.baselines)
+def plan_task(case: Case, task: Task, config: AccuracyConfig) -> TaskPlan:
+    key = Key.of(case, task, config.chip)
+    file = None if config.recording else find_baseline(key, config.baselines)
     baseline = read_baseline(file) if file else None
-    grader = Grader(terms.run_folder, task)
-    outline = grader.outline()
-    assignment = Assignment(task, key, grader, outline, baseline, file)
+    lm_eval = LmEvalProxy(config.run_folder, task)
+    info = lm_eval.info()
+    plan = TaskPlan(task, key, lm_eval, info, baseline, file)
     if baseline:
         lengths = {len(metric.items) for metric in baseline.metrics.values() if metric.items}
-        if baseline.prompts != outline.fingerprint or lengths - {outline.items}:
-            raise stale(assignment, "prompts, items or grading", terms)
-    elif task.published and task.published.items not in (None, outline.items) and not terms.recording:
+        if baseline.prompts != info.fingerprint or lengths - {info.items}:
+            raise stale(plan, "prompts, items or grading", config)
+    elif task.published and task.published.items not in (None, info.items) and not config.recording:
         raise HarnessError(
-            f"{task.name} has {outline.items:,} items here, but its published score is of "
-            f"{task.published.items:,}, so they cannot be compared. Record a baseline:\n{terms.how_to_record}"
+            f"{task.name} has {info.items:,} items here, but its published score is of "
+            f"{task.published.items:,}, so they cannot be compared. Record one:\n{config.how_to_record}"
         )
-    return assignment
+    return plan
 
 
-def stale(assignment: Assignment, changed: str, terms: Terms) -> HarnessError:
+def stale(plan: TaskPlan, changed: str, config: AccuracyConfig) -> HarnessError:
     return HarnessError(
-        f"the {changed} of {assignment.task.name} changed since {assignment.baseline_file} was recorded, "
-        f"so the scores cannot be compared. If that was meant, record it again:\n{terms.how_to_record}"
+        f"the {changed} of {plan.task.name} changed since {plan.baseline_file} was recorded, "
+        f"so the scores cannot be compared. If that was meant, record it again:\n{config.how_to_record}"
     )
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.accuracy.questions import Prompt, Question, Request, Response
+from harness.accuracy.lm_eval_proxy import Doc, Prompt, Request, Response
 from harness.errors import HarnessError
 from harness.server.errors import RequestFailed
 from harness.server.server import Server
@@ -22,21 +22,19 @@ ROLLING_WINDOW = 2046
 MAX_STOP_STRINGS = 4  # vLLM refuses more
 
 
-class Asker:
+class LmEvalClient:
     def __init__(self, server: Server) -> None:
         self._server = server
 
-    def ask(self, question: Question) -> list[Response]:
+    def send(self, doc: Doc) -> list[Response]:
         try:
-            return [self._respond(request) for request in question.requests]
+            return [self._respond(request) for request in doc.requests]
         except RequestFailed as failed:
             too_long = "context length" in str(failed.body)
             remedy = " Prompts are never cut: raise `max-model-len` under `serve`." if too_long else ""
-            raise HarnessError(
-                f"{question.name} has no answer, so there is no score. {failed}{remedy}"
-            ) from None
+            raise HarnessError(f"{doc.name} has no answer, so there is no score. {failed}{remedy}") from None
         except (LookupError, TypeError) as error:
-            raise HarnessError(f"{question.name}: the server's reply is malformed ({error!r}).") from None
+            raise HarnessError(f"{doc.name}: the server's reply is malformed ({error!r}).") from None
 
     def tokenizer_fingerprint(self, sample: str, prompt: Prompt) -> str:
         """Changes if the server splits the sample differently, or has another template for a chat."""
