@@ -25,25 +25,32 @@ class CheckResult(BaseModel):
     message: str = ""
     measured: dict[str, Any] = {}
     scores: list[Score] = []
+    not_judged: list[str] = []  # in a few words each
+    waiver: str | None = None  # set only if every one of its findings is known
 
 
-class CaseResult(BaseModel):
+class CaseFacts(BaseModel):
+    """What the process that runs a case learns about it, besides the results of its checks."""
+
+    cards: list[int] = []
+    started: float | None = None  # Unix seconds, while it held its cards
+    ended: float | None = None
+    phases: dict[str, float] = {}  # seconds
+    evidence: list[dict[str, Any]] = []
+    log: str | None = None  # relative to the run's folder
+    cause: Cause | None = None
+    retried_after: Cause | None = None
+
+
+class CaseResult(CaseFacts):
     id: str
     outcome: Outcome
     axes: dict[str, str | int]
     matrix: str = ""
     expect: str = "pass"
     reproduce: str = ""
-    cards: list[int] = []
-    started: float | None = None  # Unix seconds, while it held its cards
-    ended: float | None = None
-    phases: dict[str, float] = {}  # seconds
-    evidence: list[dict[str, Any]] = []
     checks: list[CheckResult] = []
     not_run: list[str] = []  # the case's checks that were deselected, or that the run never reached
-    log: str | None = None  # relative to the run's folder
-    cause: Cause | None = None
-    retried_after: Cause | None = None
     waiver: str | None = None  # why its failure is known
 
 
@@ -76,6 +83,8 @@ class Run(BaseModel):
     left_out: list[LeftOut] = []
     spaces: list[Space] = []
     notices: list[str] = []  # what needs attention though nothing failed
+    errors: list[str] = []  # what made the run red outside any case
+    not_judged: list[str] = []  # what the run left out, besides what its cases say
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FILE_NAME, self.model_dump_json(indent=1))
@@ -87,7 +96,9 @@ def load_run(path: Path) -> Run:
     try:
         run = Run.model_validate_json(file.read_bytes())
     except OSError as error:
-        raise HarnessError(f"{file}: {error.strerror}. Name a folder that a run wrote.") from None
+        raise HarnessError(
+            f"{file}: {error.strerror}. Name a folder that a run wrote. A run that was refused leaves none."
+        ) from None
     except ValidationError as invalid:
         first = invalid.errors()[0]
         where = ".".join(map(str, first["loc"]))
@@ -106,4 +117,7 @@ def case_folder(run_folder: Path, case_id: str) -> Path:
 def _latest(case: CaseResult, run_folder: Path) -> CaseResult:
     """A large run rewrites results.json only now and then, but a case's own file after every check."""
     own = case_folder(run_folder, case.id) / CASE_FILE_NAME
-    return CaseResult.model_validate_json(own.read_bytes()) if own.is_file() else case
+    try:
+        return CaseResult.model_validate_json(own.read_bytes())
+    except (OSError, ValidationError):  # a power cut can leave it empty
+        return case
