@@ -4,6 +4,7 @@ Scalars stay text until a schema says what they are, so `2` equals `"2"`, `3.10`
 `off` is a boolean only where one belongs.
 """
 
+import glob
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -37,7 +38,13 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[-+]?[0-9]{1,2})?", re.I)
 
 # Pasted from a web page or typed with an input method: odd spaces, curly quotes, full-width ASCII.
-_LOOKALIKE = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u3000\uff01-\uff5e]")
+_LOOKALIKE = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u3000\u3001\u3010\u3011\uff01-\uff5e]")
+_WIDE_COMMENT = re.compile("(^[!-~]*|\\s)\uff03")
+_WIDE_COMMA = re.compile("[\u3001\uff0c]")
+_WORD = re.compile("[A-Za-z]{2}")
+# A value that starts like `>=0.13`, `*.json` or `@name`, which YAML takes for its own syntax.
+_NEEDS_QUOTES = re.compile(r"[:\[,-]\s*([>|][=\d]|[!@%`]|\*\W)")
+_STANDARD_TAG = "tag:yaml.org,2002:"
 
 KeyPath = tuple[str | int, ...]
 T = TypeVar("T")
@@ -66,7 +73,7 @@ def typed(value: Any) -> JsonValue:
 
 def fold(key: str) -> str:
     """One spelling for keys that differ only in letter case, dashes or underscores."""
-    return key.strip().lower().lstrip("-").replace("-", "_")
+    return unicodedata.normalize("NFC", key).strip().lower().lstrip("-").replace("-", "_")
 
 
 def _as_list(value: Any) -> Any:
@@ -170,12 +177,29 @@ class _Composer(Composer, CBaseLoader):
         Composer.__init__(self)
 
 
+def yaml_files(folder: Path) -> list[Path]:
+    """Return the YAML files under a folder, by name. A broken link counts, so that it is reported."""
+    # Unlike pathlib, glob follows links to folders, and skips hidden files such as .#a.yaml and ._a.yaml.
+    names = glob.glob("**/*", root_dir=folder, recursive=True)  # noqa: PTH207
+    paths = sorted(folder / name for name in names)
+    return [path for path in paths if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()]
+
+
 def read_document(path: Path) -> Document:
+    """Return the file's data, with the line of each key."""
+    root = read_nodes(path)
+    reader = _Reader(path)
+    data = None if root is None else reader.value(root, ())
+    return Document(path, data, reader.lines)
+
+
+def read_nodes(path: Path) -> Node | None:
+    """Return the file's YAML syntax tree, or None if it is empty. Raises InputError if it is not YAML."""
     start = Place(path, 1)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(start, f"the file is larger than the limit of {MAX_BYTES:,} bytes.")
-        root = _Composer(path.read_bytes()).get_single_node()
+        return _Composer(path.read_bytes()).get_single_node()
     except OSError as error:
         raise InputError(start, f"cannot be read: {error.strerror}.") from None
     except MarkedYAMLError as error:
@@ -185,23 +209,46 @@ def read_document(path: Path) -> Document:
         raise InputError(start, f"not readable as text ({cause}). Save it as UTF-8.") from None
     except RecursionError:
         raise InputError(start, f"nested more than {MAX_DEPTH} levels deep.") from None
-    reader = _Reader(path)
-    return Document(path, None if root is None else reader.value(root, ()), reader.lines)
 
 
 def _syntax_error(path: Path, error: MarkedYAMLError) -> InputError:
-    line, column = (mark.line, mark.column) if (mark := error.problem_mark) else (0, 0)
-    nearby = path.read_text(encoding="utf-8", errors="replace").split("\n")[: line + 1][-2:]
-    problem = str(error.problem).replace("found character", f"found character {nearby[-1][column:][:1]!r}")
-    within = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-    hint = " Indent with spaces, not tabs." if any(re.match(r" *\t", text) for text in nearby) else ""
-    hint += _lookalike("".join(nearby))
-    return InputError(Place(path, line + 1), f"not valid YAML: {problem}{within}.{hint}")
+    line = column = 0
+    if error.problem_mark:
+        line, column = error.problem_mark.line, error.problem_mark.column
+    lines = path.read_text(encoding="utf-8", errors="replace").split("\n")
+    nearby = lines[: line + 1][-2:]
+    character = nearby[-1][column : column + 1]
+    problem = str(error.problem).replace("found character", f"found character {character!r}")
+    if error.context_mark:
+        problem += f" ({error.context} from line {error.context_mark.line + 1})"
+    cause = f"not valid YAML: {problem}."
+    if any(re.match(r" *\t", text) for text in nearby):
+        cause += " Indent with spaces, not tabs."
+    if symbol := _NEEDS_QUOTES.search(nearby[-1]):
+        cause += f" Put quotes around a value that starts with '{symbol[1][0]}'."
+    if lookalike := _LOOKALIKE.search("".join(nearby)):
+        cause += f" {_use_ascii(lookalike[0])}"
+    return InputError(Place(path, line + 1), cause)
 
 
-def _lookalike(text: str) -> str:
+def _use_ascii(character: str) -> str:
+    return f"Replace the {unicodedata.name(character).lower()} with its ASCII form."
+
+
+def _mistyped_character(text: str, in_brackets: bool) -> str | None:
+    """Return the character of an unquoted scalar that was meant as ASCII, if there is one."""
     found = _LOOKALIKE.search(text)
-    return f" Replace the {unicodedata.name(found[0]).lower()} with its ASCII form." if found else ""
+    if not found:
+        return None
+    if _WIDE_COMMENT.search(text):
+        return "\uff03"
+    if in_brackets and (comma := _WIDE_COMMA.search(text)):
+        return comma[0]
+    # In a sentence, such as a `why` in English or Chinese, these are proper punctuation.
+    rest = _LOOKALIKE.sub("", text)
+    words = [word for word in rest.split() if _WORD.search(word)]
+    is_sentence = not rest.isascii() or len(words) >= 3
+    return None if is_sentence else found[0]
 
 
 class _Reader:
@@ -212,6 +259,9 @@ class _Reader:
 
     def value(self, node: Node, keys: KeyPath) -> Any:
         self._spend(node, len(keys))
+        if not node.tag.startswith(_STANDARD_TAG):
+            cause = f"YAML reads '{node.tag}' as a tag. Put quotes around a value that starts with '!'."
+            raise self._error(node, cause)
         if isinstance(node, ScalarNode):
             if node.style:
                 return node.value
@@ -220,8 +270,11 @@ class _Reader:
         if isinstance(node, MappingNode):
             entries = self._entries(node, len(keys)).items()
             return {name: self._child(key, item, (*keys, fold(name))) for name, (key, item) in entries}
+        assert isinstance(node, SequenceNode)
         for item in node.value:
-            if isinstance(item, ScalarNode):  # so that a word in a list is found by name too
+            if isinstance(item, ScalarNode):
+                self._refuse_lookalikes(item, in_brackets=bool(node.flow_style))
+                # So that a word in a list is found by name too.
                 self.lines[(*keys, fold(item.value))] = item.start_mark.line + 1
         return [self._child(item, item, (*keys, index)) for index, item in enumerate(node.value)]
 
@@ -250,11 +303,9 @@ class _Reader:
                 own[key.value] = key, item
         return merged | own
 
-    def _refuse_lookalikes(self, node: ScalarNode) -> None:
-        # In a sentence, such as a `why` in English or Chinese, these are proper punctuation.
-        hint, rest = _lookalike(node.value), _LOOKALIKE.sub(" ", node.value)
-        if hint and not node.style and rest.isascii() and len(rest.split()) < 3:
-            raise self._error(node, hint.strip())
+    def _refuse_lookalikes(self, node: ScalarNode, *, in_brackets: bool = False) -> None:
+        if not node.style and (character := _mistyped_character(node.value, in_brackets)):
+            raise self._error(node, f"{_use_ascii(character)} To keep it, put quotes around the value.")
 
     def _spend(self, node: Node, depth: int) -> None:
         self.values += 1

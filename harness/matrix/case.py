@@ -1,6 +1,8 @@
 """A matrix, the values of its axes, and a case: one combination of those values."""
 
+import hashlib
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +52,10 @@ class Value:
     parsed: Any  # a Model, a Parallel, or the label
     layers: tuple[Layer, ...] = ()
     covered: bool = True  # False for a value that only an `include` names
+
+    def is_named(self, text: str) -> bool:
+        """Return whether the text is this value's label, or its part of a case ID."""
+        return fold(text) in (fold(str(self.label)), self.id_part)
 
     def layer_with(self, key: str) -> Layer:
         """The one whose word on this key stands."""
@@ -190,8 +196,18 @@ LAUNCHERS = ("serve", "external")
 
 
 def id_part(label: str) -> str:
-    """Safe in a file name, a shell and a -k expression, and free of the dash that joins an ID."""
-    return re.sub(r"[^a-z0-9]+", "_", label.lower()).strip("_")
+    """Return the label as a case ID shows it: safe in a file name, a shell and a -k expression.
+
+    pytest escapes all but ASCII in a test's name, so text in another script becomes a short hash.
+    """
+    text = unicodedata.normalize("NFKC", label).lower()
+    text = re.sub(r"[^\x00-\x7f]+", _short_hash, text)
+    return re.sub(r"[^a-z0-9]+", "_", text).strip("_")
+
+
+def _short_hash(match: re.Match[str]) -> str:
+    digest = hashlib.sha256(match[0].encode(errors="surrogatepass")).hexdigest()
+    return f"_u{digest[:6]}_"
 
 
 def read_label(axis: str, text: str, backend: str) -> Value:
@@ -210,7 +226,7 @@ def read_label(axis: str, text: str, backend: str) -> Value:
             raise ValueError(f"'{text}' is not a {axis} of the {backend} backend. {suggestion(text, known)}")
         return Value(fold(text), fold(text), fold(text))
     if not id_part(text):
-        raise ValueError(f"'{text}' needs an ASCII letter or digit to appear in a case ID.")
+        raise ValueError(f"'{text}' needs a letter or a digit to appear in a case ID.")
     return Value(text.lower(), id_part(text), text.lower())
 
 

@@ -1,13 +1,14 @@
 """Finds the models that a matrix can name."""
 
 import json
+import os
 import re
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from harness.documents import Document, read_document
+from harness.documents import Document, fold, read_document
 from harness.errors import InputError, Place, suggestion
 from harness.files import SHIPPED
 from harness.matrix.case import Case, Layer, Value, id_part
@@ -19,19 +20,46 @@ Declared = dict[str, Value]  # by id_part, as written
 
 
 def declared_models(document: Document, own: dict[str, Model]) -> Declared:
-    """The packaged catalog, then ./matrices, then the one beside the matrix, then its own block."""
+    """Return the models that a matrix can name.
+
+    Later ones replace earlier: the packaged catalog, ./matrices, the one beside the matrix, its own block.
+    """
+    entries = []
     folders = (SHIPPED / "matrices", Path("matrices"), document.path.parent)
-    paths = (folder.resolve() / name for folder in folders for name in CATALOG_NAMES)
-    catalogs = [read_catalog(path) for path in dict.fromkeys(paths) if path.is_file()]
+    for folder in dict.fromkeys(folder.resolve() for folder in folders):
+        for name in CATALOG_NAMES:
+            if os.path.lexists(folder / name):
+                entries += read_catalog(folder / name)
     declared: Declared = {}
-    for entries in (*catalogs, _entries(own, document)):
-        for entry in entries:
-            declared[entry.id_part] = _completed(entry, declared) if entry.parsed.like else entry
+    for entry in entries + _entries(own, document):
+        _check_name(entry, declared)
+        declared[entry.id_part] = _completed(entry, declared) if entry.parsed.like else entry
     return declared
 
 
+def find_model(name: str, declared: Declared) -> Value | None:
+    """Return the model with this name, if one is declared."""
+    model = declared.get(id_part(name))
+    return model if model and model.is_named(name) else None
+
+
+def _check_name(entry: Value, earlier: Declared) -> None:
+    name, place = str(entry.label), entry.layers[0].place()
+    if not entry.id_part:
+        raise InputError(place, f"'{name}' needs a letter or a digit to appear in a case ID.", name)
+    other = earlier.get(entry.id_part)
+    if other and fold(name) != fold(str(other.label)):
+        cause = (
+            f"'{name}' and '{other.label}' ({other.layers[-1].place()}) would both be {entry.id_part} in a "
+            "case ID. Rename this model, or give it the other's exact name to replace that one."
+        )
+        raise InputError(place, cause, name)
+
+
 def read_catalog(path: Path) -> list[Value]:
-    return _parse_catalog(path, path.stat().st_mtime_ns)
+    """Return the models that a catalog file declares."""
+    modified = path.stat().st_mtime_ns if path.exists() else 0
+    return _parse_catalog(path, modified)
 
 
 @lru_cache(maxsize=32)
@@ -50,7 +78,7 @@ def _entries(models: dict[str, Model], document: Document) -> list[Value]:
 def _completed(entry: Value, earlier: Declared) -> Value:
     """The entry over the model that it is `like`."""
     own: Model = entry.parsed
-    if (base := earlier.get(id_part(own.like))) is None:
+    if (base := find_model(own.like, earlier)) is None:
         hint = suggestion(own.like, (str(value.label) for value in earlier.values()))
         cause = f"no model '{own.like}' is declared before this one. {hint}"
         raise InputError(entry.layers[0].place("like"), cause, "like")
@@ -63,7 +91,7 @@ def _completed(entry: Value, earlier: Declared) -> Value:
 def with_known_facts(declared: Value) -> Value:
     """The model with its folder resolved, and with the facts that were left out filled in where known."""
     model: Model = declared.parsed
-    facts = {"family": id_part(model.family) or re.split(r"(?<=[a-z])[^a-z]", declared.id_part)[0]}
+    facts = {"family": id_part(model.family) or _first_word(declared.id_part)}
     if model.source:
         layer = declared.layer_with("source")
         folder = layer.document.path.absolute().parent / Path(model.source).expanduser()
@@ -72,6 +100,12 @@ def with_known_facts(declared: Value) -> Value:
             stated = _stated_in(folder, layer.place("source"))
             facts |= {fact: value for fact, value in stated.items() if fact not in model.model_fields_set}
     return replace(declared, parsed=model.model_copy(update=facts))
+
+
+def _first_word(name: str) -> str:
+    if hashed := re.match(r"u[0-9a-f]{6}(?![^_])", name):  # see `id_part`
+        return hashed[0]
+    return re.split(r"(?<=[a-z])[^a-z]", name)[0]
 
 
 def confirm_dtype(case: Case, folder: Path) -> None:
@@ -86,8 +120,15 @@ def confirm_dtype(case: Case, folder: Path) -> None:
 
 
 def _stated_in(folder: Path, place: Place) -> dict[str, Any]:
-    config = folder / "config.json"
+    file = folder / "config.json"
     try:
-        return facts_from_config(json.loads(config.read_bytes())) if config.is_file() else {}
+        if not file.is_file():
+            return {}
+        config = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(place, f"{file} cannot be read: {error.strerror}.", "source") from None
     except ValueError as error:
-        raise InputError(place, f"{config} is not valid JSON: {error}.", "source") from None
+        raise InputError(place, f"{file} is not valid JSON: {error}.", "source") from None
+    if not isinstance(config, dict):
+        raise InputError(place, f"{file} does not hold a JSON object.", "source")
+    return facts_from_config(config)

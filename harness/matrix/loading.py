@@ -1,44 +1,44 @@
 """Reads matrix files into Matrix values."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from harness.documents import Document, KeyPath, fold, read_document
+from harness.documents import Document, KeyPath, fold, read_document, yaml_files
 from harness.errors import HarnessError, InputError, suggestion
 from harness.files import SHIPPED
 from harness.matrix.case import DEFAULTS, Layer, Matrix, Pattern, Value, id_part, read_label
-from harness.matrix.catalog import CATALOG_NAMES, declared_models, with_known_facts
+from harness.matrix.catalog import CATALOG_NAMES, declared_models, find_model, with_known_facts
 from harness.matrix.schema import MatrixFile
 from harness.matrix.settings import Limited
 
 MAX_COMBINATIONS = 1_000_000
 MAX_AXIS_VALUES = 1_000
+MAX_INCLUDED = 1_000  # combinations that one `include` lists
 
 
 def matrix_files(paths: Sequence[Path] | None) -> list[Path]:
-    """The files under ``paths``; by default under ./matrices, or else the packaged ones."""
+    """Return the matrix files under ``paths``; by default under ./matrices, or else the packaged ones."""
     if not paths:
-        paths = [
-            Path("matrices") if any(map(_is_matrix, Path("matrices").rglob("*"))) else SHIPPED / "matrices"
-        ]
+        own = Path("matrices")
+        paths = [own if _matrices_in(own) else SHIPPED / "matrices"]
     files: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
             raise HarnessError(f"{path}: no such matrix file or folder.")
-        for file in sorted(filter(_is_matrix, path.rglob("*"))) if path.is_dir() else [path]:
+        for file in _matrices_in(path) if path.is_dir() else [path]:
             if file.name not in CATALOG_NAMES:
-                files[file.resolve()] = file
+                files[Path(os.path.realpath(file))] = file
     if not files:
         raise HarnessError(f"no matrix (*.yaml) in {', '.join(map(str, paths))}.")
     return [files[resolved] for resolved in sorted(files)]
 
 
-def _is_matrix(path: Path) -> bool:
-    # Editors and macOS leave hidden companions, such as .#a.yaml and ._a.yaml.
-    wanted = path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
-    return wanted and path.name not in CATALOG_NAMES and path.is_file()
+def _matrices_in(folder: Path) -> list[Path]:
+    return [file for file in yaml_files(folder) if file.name not in CATALOG_NAMES]
 
 
 def load_matrices(paths: Sequence[Path] | None) -> list[Matrix]:
@@ -56,18 +56,30 @@ def read_matrix(path: Path) -> Matrix:
 
 
 def _check_null_values(matrix: Matrix) -> None:
-    """YAML reads a bare flag, and `{a:1}` with no space, as a key with a null, which would just vanish."""
-    entries = [
-        (layer, section, name, value)
-        for layer in matrix.layers()
-        for section in ("serve", "additional_config", "env")
-        for name, value in layer.settings.lookup((section,)).items()
-    ]
-    given = {(section, name) for _, section, name, value in entries if value is not None}
-    for layer, section, name, _ in entries:
-        if (section, name) not in given and layer.document is matrix.layer.document:
+    """Refuse a null that removes no setting: it is how YAML reads a bare flag, or `{a:1}` with no space."""
+    given = set()
+    nulls = []
+    for layer in matrix.layers():
+        for keys, value in _walk(layer.settings.lookup(()), ()):
+            if value is None:
+                nulls.append((layer, keys))
+            else:
+                given.add(keys)
+    for layer, keys in nulls:
+        name = str(keys[-1])
+        # A catalog serves many matrices, so its null may be for a setting of another one.
+        may_be_unused = layer.document is not matrix.layer.document and ":" not in name
+        if keys not in given and not may_be_unused:
             cause = f"'{name}' has no value. Write `name: value` with a space, and `true` for a flag."
-            raise InputError(layer.place(section, name), cause, name)
+            raise InputError(layer.place(*keys), cause, name)
+
+
+def _walk(settings: dict[str, Any], above: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield the path and value of every key, at any depth."""
+    for key, value in settings.items():
+        yield (*above, key), value
+        if isinstance(value, dict):
+            yield from _walk(value, (*above, key))
 
 
 class _Builder:
@@ -89,6 +101,8 @@ class _Builder:
                 f"the axes make {size:,} combinations; the limit is {MAX_COMBINATIONS:,}. Split the matrix."
             )
             raise self._error(("axes",), cause)
+        if written.name and id_part(written.name) in ("", "refused"):
+            raise self._error(("name",), f"'{written.name}' cannot end a case ID. Choose another name.")
         return Matrix(
             path=self.document.path,
             name=id_part(written.name),
@@ -118,8 +132,8 @@ class _Builder:
 
     def _value(self, axis: str, label: str, keys: KeyPath) -> Value:
         if axis == "model":
-            if id_part(label) in self.models:
-                return with_known_facts(self.models[id_part(label)])
+            if model := find_model(label, self.models):
+                return with_known_facts(model)
             hint = suggestion(label, (str(value.label) for value in self.models.values()))
             raise self._error(keys, f"unknown model '{label}'. {hint} Or declare it under `models:`.")
         try:
@@ -139,15 +153,22 @@ class _Builder:
             values[axis] = tuple(self._named_value(axis, label, (*keys, key, label)) for label in labels)
         if not values or not all(values.values()):
             raise self._error(keys, f"this {keys[0]} names no axis value. Write, say, {{graph: eager}}.")
+        count = math.prod(map(len, values.values()))
+        if keys[0] == "include" and count > MAX_INCLUDED:
+            cause = f"this include lists {count:,} combinations; the limit is {MAX_INCLUDED:,}. Use a cover."
+            raise self._error(keys, cause)
         return Pattern(values, " ".join(entry.get("why", [])), self.document.place(*keys))
 
     def _named_value(self, axis: str, label: str, keys: KeyPath) -> Value:
-        value, known = self._value(axis, label, keys), self.axes[axis]
-        if value.id_part not in known:
-            if keys[0] == "exclude" or axis not in DEFAULTS:
-                hint = suggestion(label, (str(value.label) for value in known.values()))
-                raise self._error(keys, f"the `{axis}` axis has no value '{label}'. {hint}")
-            known[value.id_part] = replace(value, covered=False)
+        value = self._value(axis, label, keys)
+        known = self.axes[axis]
+        found = known.get(value.id_part)
+        if found and (axis in DEFAULTS or found.is_named(label)):
+            return found
+        if keys[0] == "exclude" or axis not in DEFAULTS:
+            hint = suggestion(label, (str(value.label) for value in known.values()))
+            raise self._error(keys, f"the `{axis}` axis has no value '{label}'. {hint}")
+        known[value.id_part] = replace(value, covered=False)
         return known[value.id_part]
 
     def _error(self, keys: KeyPath, cause: str) -> InputError:

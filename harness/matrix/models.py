@@ -1,5 +1,6 @@
 """What the catalog says about a model."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -43,15 +44,39 @@ class Catalog(Schema):
 
 
 def facts_from_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The facts that a checkpoint's own config.json states."""
-    experts = (config.get(key) for key in ("n_routed_experts", "num_experts", "num_local_experts"))
-    # Left to choose, vLLM keeps float16 and runs any other checkpoint in bfloat16.
-    is_float16 = (config.get("dtype") or config.get("torch_dtype")) == "float16"
-    return {
-        **({"dtype": "float16"} if is_float16 else {}),
+    """Return the facts that a checkpoint's own config.json states."""
+    text = config.get("text_config")  # where a multimodal model describes its language model
+    shape = text if isinstance(text, dict) else config
+    facts = {
         "model_type": config.get("model_type"),
-        "heads": config.get("num_attention_heads") or config.get("n_head"),
-        "layers": config.get("num_hidden_layers") or config.get("n_layer"),
-        "experts": next(filter(None, experts), None),
-        "mla": bool(config.get("kv_lora_rank")),
+        "heads": _count(shape, "num_attention_heads", "n_head"),
+        "layers": _count(shape, "num_hidden_layers", "n_layer"),
+        # The keys that vLLM reads, in transformers_utils/model_arch_config_convertor.py.
+        "experts": _count(shape, "num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts"),
+        "mla": bool(shape.get("kv_lora_rank")),
     }
+    if facts["heads"] and not facts["experts"] and not _mentions_experts(config):
+        facts["experts"] = 0
+    # Left to choose, vLLM keeps float16 and runs any other checkpoint in bfloat16.
+    if (config.get("dtype") or config.get("torch_dtype")) == "float16":
+        facts["dtype"] = "float16"
+    return facts
+
+
+def _count(config: dict[str, Any], *keys: str) -> int | None:
+    """Return the first whole number above 0 under these keys."""
+    for key in keys:
+        value = config.get(key)
+        if isinstance(value, int) and value > 0:
+            return value
+    return None
+
+
+def _mentions_experts(value: Any) -> bool:
+    """Return whether any name in a config speaks of experts. Their count may be under an unknown key."""
+    if isinstance(value, list):
+        return any(map(_mentions_experts, value))
+    if isinstance(value, dict):
+        used = {key: item for key, item in value.items() if item}
+        return _mentions_experts([*used, *used.values()])
+    return isinstance(value, str) and bool(re.search("expert|moe|mixtral", value, re.IGNORECASE))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
 from packaging.version import Version
 from pydantic import BeforeValidator, Field
 
@@ -136,35 +136,93 @@ Soc = Literal["a2", "a3", "a5", "310p"]
 SOCS: tuple[str, ...] = get_args(Soc)
 
 
-def _read_range(written: Any) -> str:
-    parts = written if isinstance(written, list) else str(written).split(",")
-    text = ",".join(part if part[:1] in "<>=!~" else f"=={part}" for part in map(str.strip, map(str, parts)))
-    try:
-        return str(SpecifierSet(text))
-    except InvalidSpecifier:
-        raise ValueError(f"'{written}' is not a version range, such as \">=0.13,<0.20\".") from None
+_BOUND = re.compile(r"(?P<operator>[<>=!~]*)\s*v?(?P<version>.*)", re.IGNORECASE | re.DOTALL)
+_SERIES = re.compile(r"(\d+)\.(\d+)")
+_OR = " or "
 
 
-Releases = Annotated[str, BeforeValidator(_read_range)]
+def _read_releases(written: Any) -> str:
+    """Return the text that `in_range` takes: one or more version ranges, joined by `or`."""
+    text = ",".join(map(str, written)) if isinstance(written, list) else str(written)
+    ranges: list[str] = []
+    for alternative in text.lower().split(_OR):
+        try:
+            bounds = [_read_bound(part) for part in alternative.split(",")]
+        except InvalidSpecifier:
+            raise ValueError(f"'{text}' is not a version range, such as \">=0.13,<0.20\".") from None
+        operators = {bound.operator for bound in bounds}
+        if operators == {"=="}:  # a list of releases
+            ranges += map(str, bounds)
+            continue
+        together = ",".join(map(str, bounds))
+        mixes_list_and_range = "==" in operators and operators != {"==", "!="}
+        if mixes_list_and_range or not _can_match(together):
+            raise ValueError(
+                f"a comma means 'and', so '{alternative}' leaves out releases that it names. "
+                'Join alternatives with `or`, as in "0.11.0 or >=0.18".'
+            )
+        ranges.append(together)
+    return _OR.join(ranges)
+
+
+def _read_bound(text: str) -> Specifier:
+    """Return one comparison. A version of two numbers means its whole series, so 0.20 includes 0.20.2."""
+    match = _BOUND.fullmatch(text.strip())
+    assert match
+    operator, version = match["operator"] or "==", match["version"]
+    if series := _SERIES.fullmatch(version):
+        following = f"{series[1]}.{int(series[2]) + 1}"
+        if operator in ("==", "!="):
+            version += ".*"
+        elif operator == "<=":
+            operator, version = "<", following
+        elif operator == ">":
+            operator, version = ">=", following
+    if operator == "===":  # compares text, not versions
+        raise InvalidSpecifier(text)
+    return Specifier(operator + version)
+
+
+def _can_match(releases: str) -> bool:
+    """Return whether any version is in the range. If one is, so is one at or just above a bound."""
+    candidates = ["0"]
+    for bound in SpecifierSet(releases):
+        version = Version(bound.version.removesuffix(".*"))
+        major, minor, micro = version.major, version.minor, version.micro
+        candidates += [
+            str(version),
+            version.base_version,
+            f"{major}.{minor}.{micro + 1}",
+            f"{major}.{minor + 1}",
+        ]
+        if version.pre:
+            candidates.append(f"{version.base_version}{version.pre[0]}{version.pre[1] + 1}")
+    return any(in_range(Version(candidate), releases) for candidate in candidates)
+
+
+Releases = Annotated[
+    str, BeforeValidator(_read_releases, json_schema_input_type=str | float | list[str | float])
+]
 
 
 def in_range(release: Version, releases: str) -> bool:
-    """A candidate or a post release counts as its release, so 0.12.0rc1 is in ">=0.12".
-
-    A bound that names a candidate itself, as in ">=0.12.0rc2", is held to the letter.
-    """
-    return all(
-        bound.contains(release if _is_exact(bound.version) else release.base_version, prereleases=True)
-        for bound in SpecifierSet(releases)
-    )
+    """Return whether the release is in any of the ranges."""
+    for alternative in releases.split(_OR):
+        if all(_meets(release, bound) for bound in SpecifierSet(alternative)):
+            return True
+    return False
 
 
-def _is_exact(bound: str) -> bool:
-    return any(character.isalpha() for character in bound.removeprefix("v"))
+def _meets(release: Version, bound: Specifier) -> bool:
+    # A candidate or a post release counts as its release, so 0.12.0rc1 is in ">=0.12", unless the bound
+    # itself names one, as in ">=0.12.0rc2".
+    if re.search("[a-z]", bound.version):
+        return bound.contains(release, prereleases=True)
+    return bound.contains(release.base_version, prereleases=True)
 
 
 class Limited(Settings):
-    releases: Releases | None = Field(None, description='A range of vllm-ascend releases, as ">=0.13,<0.20".')
+    releases: Releases | None = Field(None, description='Releases of vllm-ascend: a list, or ">=0.13,<0.20".')
     socs: OneOrMany[Annotated[Soc, Lowered]] = []
 
     def rules_out(self, release: Version | None, soc: str | None) -> str | None:

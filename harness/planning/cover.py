@@ -73,6 +73,8 @@ def cover(
         for axis, values in enumerate(preference)
     ]
     if strength >= sum(len(values) > 1 for values in live):
+        if valid.bit_count() > MAX_TUPLES:  # here each row is one tuple
+            raise TooManyTuples
         return sorted(set(grid.rows(valid)) - set(given))
     if _count_tuples([len(values) for values in live if len(values) > 1], strength) > MAX_TUPLES:
         raise TooManyTuples

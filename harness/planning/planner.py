@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from harness.backends.base import Backend, Site
 from harness.backends.rules import VLLM_RULES, Exclusion, Kind, Rule
 from harness.errors import HarnessError, InputError
-from harness.matrix.case import DEFAULTS, Case, Matrix, read_label
+from harness.matrix.case import DEFAULTS, Case, Matrix, id_part, read_label
 from harness.matrix.parallel import Parallel
 from harness.matrix.settings import Limited
 from harness.planning.space import Omission, Space
@@ -48,14 +48,15 @@ class Planner:
         distinct: dict[Hashable, Case] = {}
         for case in sorted(picked, key=_best_name_first):
             self._check_unique_id(case)
-            if (kept := distinct.setdefault(self._what_it_tests(case), case)).id != case.id:
+            if (kept := distinct.setdefault(self._identity(case), case)).id != case.id:
                 axes = {axis: [label] for axis, label in case.axes.items()}
                 left_out.append(Omission(f"the same launch and checks as {kept.id}", 1, axes))
         return Plan(sorted(distinct.values(), key=lambda case: case.id), _by_reason(left_out))
 
     def case(self, case_id: str) -> Case:
         """Any valid point of a matrix, whether or not a cover picks it."""
-        found = [space.find(case_id.strip().lower()) for space in self.spaces.values()]
+        wanted = "-".join(map(id_part, case_id.split("-")))  # so that a label can be typed in its own script
+        found = [space.find(wanted) for space in self.spaces.values()]
         for case in found:
             if isinstance(case, Case):
                 self._check_unique_id(case)
@@ -102,11 +103,17 @@ class Planner:
         checks = case.expect, case.sleep, case.model.noise_ceiling, repr(case.model.tasks)
         return launch.argv, frozenset(launch.env.items()), case.launcher, checks
 
+    def _identity(self, case: Case) -> Hashable:
+        """Return what two cases must share to run as one. A check or a waiver can aim at any axis value."""
+        built_in = case.values["model"].id_part, case.parallel, case.graph, case.nz
+        own = frozenset((axis, value.id_part) for axis, value in case.values.items() if axis not in DEFAULTS)
+        return built_in, own, self._what_it_tests(case)
+
     def _check_unique_id(self, case: Case) -> None:
         """Looks at every point of the other matrices, so that a clash does not wait for the weekly tier."""
         for matrix in self._matrices_by_ending[case.id.removesuffix("-refused").rpartition("-")[2]]:
             other = None if matrix is case.matrix else self.spaces[matrix].find(case.id)
-            if isinstance(other, Case) and self._what_it_tests(other) != self._what_it_tests(case):
+            if isinstance(other, Case) and self._identity(other) != self._identity(case):
                 raise InputError(
                     matrix.layer.place("axes"),
                     f"the ID {case.id} also names a different case in {case.matrix.path}. "

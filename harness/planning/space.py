@@ -150,17 +150,21 @@ class Space:
         for excluded in self._of(Kind.DUPLICATE):
             has_original = self._valid
             for axis, label in excluded.duplicate_of:
-                originals = [
-                    i for i, value in enumerate(self.matrix.axes.get(axis, ())) if value.label == label
-                ]
-                has_original = (
-                    self._spread(has_original, self._position[axis], originals[0]) if originals else 0
-                )
+                has_original = self._copies_of(has_original, axis, label)
             self._leave_out(excluded.reason, excluded.rows & has_original)
 
-    def _spread(self, rows: int, axis: int, source: int) -> int:
-        others = (target for target in range(self._grid.sizes[axis]) if target != source)
-        return sum(self._grid.moved(rows, axis, source, target) for target in others)
+    def _copies_of(self, rows: int, axis: str, label: str | int) -> int:
+        """Return the rows that differ from one of ``rows`` only in not having this label."""
+        # A value with settings of its own is no copy of another, whatever a rule says of its label.
+        values = self.matrix.axes.get(axis, ())
+        plain = {value.label: index for index, value in enumerate(values) if not _has_settings(value)}
+        if label not in plain:
+            return 0
+        source = plain.pop(label)
+        copies = 0
+        for target in plain.values():
+            copies |= self._grid.moved(rows, self._position[axis], source, target)
+        return copies
 
     def _of(self, kind: Kind) -> list[_ExcludedRows]:
         return [excluded for excluded in self._excluded if excluded.kind is kind]
@@ -194,6 +198,13 @@ class Space:
         return Case(
             self.matrix, self._values(row), "refusal" if self._grid.only(row) & self._refused else "pass"
         )
+
+
+def _has_settings(value: Value) -> bool:
+    return any(
+        layer.settings.serve or layer.settings.additional_config or layer.settings.env
+        for layer in value.layers
+    )
 
 
 def _simplest_first(axis: str, values: Sequence[Value]) -> list[int]:

@@ -2,6 +2,7 @@ import codecs
 import json
 
 import pytest
+from packaging.version import Version
 
 from harness.errors import HarnessError, InputError
 from harness.files import SHIPPED
@@ -97,6 +98,23 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, content):
         (CLEAN.replace("SIZE: ", "SIZE\uff1a"), 10, "Replace the fullwidth colon"),
         (CLEAN.replace("1024", "\u201c1024\u201d"), 10, "Replace the left double quotation mark"),
         (CLEAN.replace("backend: ", "backend:\u00a0"), 2, "Replace the no-break space"),
+        (CLEAN + "releases: >=0.13", 11, "Put quotes around a value that starts with '>'"),
+        (CLEAN + "releases: [>=0.13]", 11, "Put quotes around a value that starts with '>'"),
+        (CLEAN + "releases: !=0.13", 11, "Put quotes around a value that starts with '!'"),
+        (CLEAN + "releases: []", 11, "not a version range"),
+        (CLEAN + "releases: ['<0.12', '>=0.20']", 11, "Join alternatives with `or`"),
+        (CLEAN + "releases: [0.23.0, '>=0.13']", 11, "Join alternatives with `or`"),
+        (CLEAN + "additional_config:\n  a: 1024 \uff03 \u6ce8\u91ca", 12, "the fullwidth number sign"),
+        (CLEAN + "additional_config:\n  a: 1024\uff03\u6ce8\u91ca", 12, "the fullwidth number sign"),
+        (CLEAN + "additional_config:\n  a: [4\uff0c16\uff0c32]", 12, "the fullwidth comma"),
+        (CLEAN + "additional_config:\n  a: [\u7532\u3001\u4e59]", 12, "the ideographic comma"),
+        (CLEAN.replace("1024", "0\uff0c 1\uff0c 2"), 10, "the fullwidth comma"),
+        (CLEAN + "additional_config:\n  block: {size:4}", 12, "'size:4' has no value"),
+        (CLEAN.replace("tiny-qwen", "tiny-qwen-\u5fae\u8c03"), 3, "unknown model"),
+        (CLEAN.replace("tiny-qwen", "tiny-qwen+"), 3, "unknown model"),
+        (CLEAN + "models:\n  qwen3.8b: {source: a/b}", 12, "would both be qwen3_8b in a case ID"),
+        (CLEAN + "models:\n  ++: {source: a/b}", 12, "needs a letter or a digit"),
+        (CLEAN + "name: ++", 11, "cannot end a case ID"),
         ("", 1, "'backend' is required"),
         (CLEAN.encode() + "# café".encode("cp1252"), 1, "Save it as UTF-8"),
     ],
@@ -202,3 +220,62 @@ def test_a_folder_without_matrices_is_an_error(tmp_path):
     (tmp_path / "._a.yaml").write_bytes(b"\0")
     with pytest.raises(HarnessError, match="no matrix"):
         load_matrices([tmp_path])
+
+
+def test_matrices_behind_links_are_read_or_reported(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/m.yaml").write_text(CLEAN)
+    (folder := tmp_path / "matrices").mkdir()
+    (folder / "shared").symlink_to(tmp_path / "elsewhere")
+    assert [matrix.path.name for matrix in load_matrices([folder])] == ["m.yaml"]
+    (folder / "gone.yaml").symlink_to(tmp_path / "gone")
+    with pytest.raises(InputError, match=r"gone\.yaml:1: cannot be read"):
+        load_matrices([folder])
+
+
+@pytest.mark.parametrize(
+    "why",
+    ["\u592a\u6162\uff0c\u4e0d\u8dd1\uff08\u89c1\uff03 12\uff09", "it\u2019s far too slow", "'4\uff0c16'"],
+)
+def test_a_sentence_or_a_quoted_value_keeps_its_punctuation(read, why):
+    (exclude,) = read(f"{CLEAN}exclude:\n- graph: acl_decode\n  why: {why}").excludes
+    assert exclude.why == why.strip("'")
+
+
+@pytest.mark.parametrize(
+    ("written", "matching"),
+    [
+        ("[0.18.0, 0.23.0]", "0.18.0 0.23.0.post1"),
+        ("0.18.0, v0.23.0", "0.18.0 0.23.0.post1"),
+        ("0.20", "0.20.2rc1"),
+        ("'<=0.20'", "0.11.0 0.18.0 0.20.2rc1"),
+        ("'>0.20'", "0.23.0.post1"),
+        ("'!=0.20'", "0.11.0 0.18.0 0.23.0.post1"),
+        ("['>=0.13', '<0.20']", "0.18.0"),
+        ("0.11.0 or >=0.20,<0.21", "0.11.0 0.20.2rc1"),
+        ("'>0.20.2rc0,<0.20.2rc2'", "0.20.2rc1"),
+    ],
+)
+def test_releases_match_what_they_name(read, written, matching):
+    settings = read(f"{CLEAN}releases: {written}").layer.settings
+    releases = ("0.11.0", "0.18.0", "0.20.2rc1", "0.23.0.post1")
+    assert [name for name in releases if not settings.rules_out(Version(name), None)] == matching.split()
+
+
+@pytest.mark.parametrize(
+    ("config", "experts"),
+    [
+        ({"num_attention_heads": 8}, 0),
+        ({"num_attention_heads": 8, "num_experts": None, "enable_moe_block": False}, 0),
+        ({"text_config": {"num_attention_heads": 8}}, 0),
+        ({"text_config": {"num_attention_heads": 8, "num_experts": 4}}, 4),
+        ({"num_attention_heads": 8, "moe_num_experts": 64}, 64),
+        ({"num_attention_heads": 8, "ffn_config": {"moe_num_experts": 16}}, None),
+        ({"num_attention_heads": 8, "model_type": "qwen3_moe"}, None),
+        ({}, None),
+    ],
+)
+def test_a_folder_is_dense_only_if_nothing_in_its_config_speaks_of_experts(read, tmp_path, config, experts):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    matrix = read("backend: cpu\naxes: {model: mine}\nmodels: {mine: {source: ./}}")
+    assert first_case(matrix).model.experts == experts

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from harness.backends.base import Options
@@ -19,7 +21,7 @@ def planner(tmp_path):
     def planner(*texts, cards=None, release="0.23.0", soc="a2"):
         paths = [tmp_path / f"m{number}.yaml" for number in range(len(texts))]
         for path, text in zip(paths, texts, strict=True):
-            path.write_text(MODELS + text)
+            path.write_text(MODELS + text, encoding="utf-8")
         backend = open_backend(Options("ascend", release=release, soc=soc, planning_only=True))
         return Planner([read_matrix(path) for path in paths], backend, cards)
 
@@ -130,3 +132,46 @@ def test_any_valid_point_can_be_asked_for(planner):
         planned.case("moe-tp4-acl")
     with pytest.raises(HarnessError, match="Did you mean moe-tp2-eager"):
         planned.case("moe-tp2-eagre")
+
+
+def test_values_with_one_launch_all_run_but_are_not_each_others_reference(planner):
+    planned = planner("""  copy: {like: dense}
+axes: {model: [dense, copy], load: {light: {env: {A: 1}}, heavy: {env: {A: 1}}}}
+cover: all""")
+    assert ids(planned) == ["copy-heavy", "copy-light", "dense-heavy", "dense-light"]
+    assert planned.simplest(planned.case("dense-heavy")) is None
+
+
+def test_an_nz_mode_with_settings_of_its_own_is_no_duplicate(planner):
+    assert ids(planner("axes: {model: dense, nz: {0: {}, 1: {env: {A: 1}}}}")) == ["dense-nz0", "dense-nz1"]
+
+
+def test_names_in_any_script_stay_apart(planner):
+    planned = planner("""  qwen3-微调: {source: org/tuned}
+  qwen3-原版: {source: org/original}
+  我的模型: {source: org/mine}
+axes: {model: [qwen3-微调, qwen3-原版, 我的模型], graph: eager}""")
+    cases = planned.plan("pr").cases
+    assert {case.model_name: case.model.source for case in cases} == {
+        "qwen3-微调": "org/tuned",
+        "qwen3-原版": "org/original",
+        "我的模型": "org/mine",
+    }
+    assert all(re.fullmatch(r"[a-z0-9_]+-eager", case.id) for case in cases)
+    assert [planned.case(case.id).model_name for case in cases] == [case.model_name for case in cases]
+    assert planned.case("qwen3_微调-eager").model.source == "org/tuned"
+
+
+@pytest.mark.parametrize(
+    ("rest", "words"),
+    [
+        ("cover: 3", "over 300,000 tuples"),
+        ("cover: all", "over 300,000 tuples"),
+        ("include: {{a: {0}, b: {0}, c: {0}}}", "lists 1,000,000 combinations"),
+    ],
+)
+def test_a_million_cases_are_refused(planner, rest, words):
+    labels = [f"v{number}" for number in range(100)]
+    values = {label: {"env": {"A": label}} for label in labels}
+    with pytest.raises(InputError, match=words):
+        ids(planner(f"axes: {{model: dense, a: &v {values}, b: *v, c: *v}}\n{rest.format(labels)}"))
