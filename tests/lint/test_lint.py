@@ -105,6 +105,12 @@ def test_a_live_setting_passes(matrix, lint, release, setting):
     assert lint(matrix("\n#\n" + setting), "--release", release) == []
 
 
+def test_keys_that_the_newest_release_refuses_or_drops_are_findings(matrix, lint):
+    keys = {"dspark_expert_pool", "kvpp_config", "enable_sparse_li_c4", "enable_sp_by_pass", "pd_tp_ratio"}
+    path = matrix(f"additional_config: {dict.fromkeys([*keys, 'enable_kvpp', 'dump_config_path'], 1)}")
+    assert {finding["key"] for finding in lint(path, "--release", "0.35.0rc1")} == keys
+
+
 def test_schema_errors_are_findings_and_do_not_hide_other_files(matrix, lint, tmp_path):
     matrix("sevre: {}", "a")
     matrix("env: {VLLM_NOPE: 1}", "b")

@@ -41,6 +41,27 @@ def test_each_way_to_read_a_key(package, code):
     assert names(scan(package(utils=code + noise)), "additional_config") == {"live"}
 
 
+def test_a_key_that_is_only_refused_or_filtered_out_is_not_read(package):
+    source = """
+        class AscendConfig:
+            live: bool
+            injected: int
+            derived: Derived
+
+        class Derived:
+            size: int
+
+        if "gone" in additional_config or (strict and "live" in additional_config):
+            raise ValueError("use something else")
+        if "required" not in additional_config:
+            raise ValueError("it is required")
+        OWN = {"injected", "derived"}
+        given = {key: value for key, value in additional_config.items() if key not in OWN}
+        AscendConfig(injected=additional_config.get("injected"), **given)
+    """
+    assert names(scan(package(ascend_config=source)), "additional_config") == {"live", "injected", "required"}
+
+
 def test_keys_are_found_at_their_level(package):
     source = """
         class AscendConfig:

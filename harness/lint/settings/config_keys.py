@@ -31,7 +31,11 @@ def config_keys(sources: dict[Path, bytes]) -> set[Keys]:
         for path in _members(block, owner, classes)
     }
     if ROOT_CLASS in classes:
-        described |= set(_fields((ROOT,), classes[ROOT_CLASS], classes))
+        # A field that is kept from the user's block, and read from it nowhere else, is the engine's own.
+        internal = {path for module in modules for path in module.filtered_out()} - read
+        described |= {
+            path for path in _fields((ROOT,), classes[ROOT_CLASS], classes) if path[:2] not in internal
+        }
     # A block that no class describes may be handed whole to code that is not in sight.
     undescribed = {path[:-1] for path in read} - {path[:-1] for path in described} - {(ROOT,)}
     return read | described | {(*block, ANY) for block in undescribed}
@@ -51,7 +55,21 @@ class _Module:
             self.held[name] |= self._paths(value)
 
     def reads(self) -> set[Keys]:
-        return {path for node in self.nodes if _lookup(node) for path in self._paths(node)}
+        """Return the keys that the code looks up, unless it only does so to refuse them."""
+        refusals = {test for node in self.nodes for test in _refusing_tests(node)}
+        lookups = [node for node in self.nodes if _lookup(node) and node not in refusals]
+        return {path for node in lookups for path in self._paths(node)}
+
+    def filtered_out(self) -> Iterator[Keys]:
+        """Yield the keys in NAMES, from `for k, v in block.items() if k not in NAMES`."""
+        for node in self.nodes:
+            match node:
+                case ast.comprehension(
+                    iter=ast.Call(ast.Attribute(mapping, "items")),
+                    ifs=[ast.Compare(_, [ast.NotIn()], [names])],
+                ):
+                    for block in self._paths(mapping):
+                        yield from ((*block, text) for text in self._texts(names))
 
     def blocks_given_to(self, classes: Classes) -> Iterator[tuple[Keys, ast.ClassDef]]:
         """From `EplbConfig(block)`, `EplbConfig(**block)` and `EplbConfig.parse(block)`."""
@@ -132,6 +150,19 @@ def _lookup(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
         case ast.Subscript(mapping, key, ast.Load()) | ast.Compare(key, [ast.In() | ast.NotIn()], [mapping]):
             return mapping, key
     return None
+
+
+def _refusing_tests(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield each `key in block` in the condition of an `if` that only raises."""
+    match node:
+        case ast.If(condition, [ast.Raise()], []):
+            parts = [condition]
+            while parts:
+                match part := parts.pop():
+                    case ast.BoolOp(_, values):
+                        parts += values
+                    case ast.Compare(_, [ast.In()]):
+                        yield part
 
 
 def _alternatives(node: ast.AST) -> list[ast.expr]:
