@@ -2,15 +2,21 @@
 
 import argparse
 import json
+import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 from harness.backends.ascend import doctor as ascend
 from harness.backends.base import Card, Options
 from harness.backends.cpu.backend import CpuBackend
 from harness.backends.detect import backend_name
 from harness.backends.diagnosis import Diagnosis
+from harness.cards.leases import LockFolder
+from harness.files import cache_folder
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
+from harness.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +26,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = backend_options(arguments)
-    diagnosis = ascend.examine(options) if backend_name(options) == "ascend" else _examine_cpu(options)
-    print(json.dumps(asdict(diagnosis), indent=2) if arguments.json else "\n".join(_lines(diagnosis)))
+    examine = ascend.examine if backend_name(options) == "ascend" else _examine_cpu
+    diagnosis = examine(options)
+    _examine_folders(diagnosis)
+    if arguments.json:
+        print(json.dumps(asdict(diagnosis), indent=2))
+    else:
+        print(printable("\n".join(_lines(diagnosis))))
     return 1 if diagnosis.problems else 0
+
+
+def _examine_folders(diagnosis: Diagnosis) -> None:
+    """Report each folder that a run must write to, and cannot."""
+    for folder, variable in ((cache_folder(), "NPU_MATRIX_CACHE"), (LockFolder().path, "NPU_MATRIX_LOCKS")):
+        if cause := _write_error(folder):
+            diagnosis.problems.append(
+                f"{folder} cannot be written: {cause}. Set {variable} to another folder."
+            )
+    if cause := _write_error(Path("results").absolute()):
+        diagnosis.notes.append(
+            f"./results cannot be written: {cause}. Give runs another folder with --results."
+        )
+
+
+def _write_error(folder: Path) -> str | None:
+    """Return why a file cannot be written in the folder, or None if it can. This creates no folder."""
+    while not os.path.lexists(folder):
+        folder = folder.absolute().parent
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"x")  # fails on a full disk
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def _examine_cpu(options: Options) -> Diagnosis:

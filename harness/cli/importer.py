@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness.importer.importing import Report, import_files
+from harness.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     report = import_files(arguments.paths, arguments.out)
-    print(json.dumps(asdict(report), indent=2, default=str) if arguments.json else _text(report))
+    print(json.dumps(asdict(report), indent=2, default=str) if arguments.json else printable(_text(report)))
     return int(not report.imported or any(refused.needs_fixing for refused in report.refused))
 
 

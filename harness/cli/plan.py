@@ -15,6 +15,7 @@ from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
 from harness.planning.planner import Plan, Planner
 from harness.secrets import redact, redact_argv
+from harness.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps({**about, "card_hours": round(hours, 3), "cases": cases, "left_out": left_out}))
     else:
         stack = ", ".join(f"{name} {value}" for name, value in backend.describe().items())
-        print(f"The {arguments.tier} tier on the {backend.name} backend ({stack})\n")
-        print(_as_table(plan, seconds))
+        print(printable(f"The {arguments.tier} tier on the {backend.name} backend ({stack})\n"))
+        print(printable(_as_table(plan, seconds)))
         print(f"\n{counted(len(plan.cases), 'case')}, about {hours:.2f} card-hours")
     return 0
 
@@ -67,6 +68,18 @@ def _as_table(plan: Plan, seconds: Sequence[float]) -> str:
     lines = [f"{'Case':{width}}  Cards  Minutes  Matrix"]
     for case, each in zip(plan.cases, seconds, strict=True):
         lines.append(f"{case.id:{width}}  {case.cards:5}  {each / 60:7.1f}  {case.matrix.path.name}")
+    if names := _hashed_names(plan):
+        lines += ["", *(f"In an ID, {part} is {name}." for part, name in names.items())]
     if plan.left_out:
         lines += ["", "Left out  Why", *(f"{gone.count:8,}  {gone.reason}" for gone in plan.left_out)]
     return "\n".join(lines)
+
+
+def _hashed_names(plan: Plan) -> dict[str, str]:
+    """Return each label that is not ASCII, by its part of an ID."""
+    names = {}
+    for case in plan.cases:
+        for value in case.values.values():
+            if not str(value.label).isascii():
+                names[value.id_part] = str(value.label)
+    return names

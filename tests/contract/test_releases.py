@@ -5,6 +5,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
+from harness.backends.ascend.npu_smi import Device
 from harness.backends.ascend.release import release_data, release_of_tree
 from harness.files import SHIPPED
 from harness.matrix.catalog import read_catalog
@@ -50,3 +51,10 @@ def test_published_scores_are_quoted_exactly(published):
                 metrics = next(entry["metrics"] for entry in config["tasks"] if entry["name"] == task.name)
                 assert config["model_name"] == model.source
                 assert {metric["name"]: metric["value"] for metric in metrics} == task.published.scores
+
+
+def test_each_chip_that_it_names_is_recognised(published):
+    lists = published.text("setup.py") + published.text("vllm_ascend/device/hardware.py")
+    for name, family in re.findall(r'"(ascend[39]\d\d[\w-]+)": (?:"|AscendDeviceType\.)_?(\w+)', lists):
+        expected = {"910B": "a2", "910_93": "a3", "910_95": "a5"}.get(family, family.lower())
+        assert Device(None, (0, 0), name, "OK").soc == expected, name

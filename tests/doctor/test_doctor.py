@@ -79,3 +79,32 @@ def test_a_cpu_host_with_no_engine(doctor, tmp_path, monkeypatch):
     found = doctor("--backend", "cpu")
     assert (found["soc"], found["max_sleep_level"]) == (None, 0) and found["devices"]
     assert "npu-matrix setup-cpu" in found["problems"][0]
+
+
+def test_a_release_that_crashes_on_prompt_logprobs_is_a_problem(host, doctor):
+    assert "crashes on a request for prompt logprobs" in doctor("--release", "0.12.0rc1")["problems"][0]
+
+
+NO_NNAL = """
+import sys, standin.libraries
+def register():
+    raise OSError("Please check that the nnal package is installed") from OSError("libatb.so: cannot open")
+sys.modules["torch_npu.op_plugin.atb._atb_ops"]._register_atb_extensions = register
+"""
+
+
+def test_missing_nnal_is_a_problem_unless_the_build_does_not_use_it(host, doctor):
+    (host.site / "torch/__init__.py").write_text(NO_NNAL)
+    (problem,) = doctor()["problems"]
+    assert "libatb.so" in problem and "nnal/atb/set_env.sh" in problem
+    (host.site / "vllm_ascend/_build_info.py").write_text("__device_type__ = 'A5'")
+    assert doctor()["problems"] == []
+
+
+def test_folders_that_cannot_be_written_are_problems(host, doctor, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # permissions would not stop root
+    monkeypatch.setenv("NPU_MATRIX_CACHE", str(tmp_path / "file/cache"))
+    monkeypatch.setenv("NPU_MATRIX_LOCKS", str(tmp_path / "file/locks"))
+    cache, locks = doctor()["problems"]
+    assert "cannot be written" in cache and "Set NPU_MATRIX_CACHE" in cache
+    assert "Set NPU_MATRIX_LOCKS" in locks

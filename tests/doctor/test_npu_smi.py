@@ -32,6 +32,7 @@ def tool(tmp_path, monkeypatch):
     ("sample", "soc", "count", "busy", "last"),
     [
         ("a2-910b4-8dev-busy", "a2", 8, [0, 1, 6, 7], ("npu7-chip0", 30760, 32768)),
+        ("fragment-a2-910b4-1-idle", "a2", 3, [], ("npu2-chip0", 3408, 65536)),
         ("a3-16dev-busy", "a3", 16, list(range(8, 16)), ("npu7-chip1", 52358, 65536)),
         ("a3-16dev-idle", "a3", 16, [], ("npu7-chip1", 2879, 65536)),
         ("310p-duo-8dev-idle", "310p", 8, [], ("npu2304-chip1", 1278, 43693)),
@@ -61,6 +62,33 @@ def test_a_small_process_makes_only_its_own_die_busy(tool, samples):
 def test_ids_are_logical_and_lock_names_physical(tool, mapping, boards):
     tool(mapping=mapping)
     assert [(card.id, card.lock_name[:4]) for card in npu_smi.read_host().cards] == list(enumerate(boards))
+
+
+@pytest.mark.parametrize(
+    ("name", "soc"),
+    [
+        ("910B4-1", "a2"),
+        ("910B2C", "a2"),
+        ("A2G3", "a2"),
+        ("Ascend 910B3", "a2"),
+        ("Ascend910_9363", "a3"),
+        ("310P3vir02", "310p"),
+        ("| Ascend950DT", "a5"),
+        ("910B", None),
+        ("Next (ES) 2.0", None),
+        ("", None),
+    ],
+)
+def test_a_device_is_seen_whatever_its_name(tool, name, soc):
+    tool(TABLE.replace("910B3", name))
+    host = npu_smi.read_host()
+    assert (host.soc, [card.lock_name for card in host.cards]) == (soc, ["npu3-chip0", "npu5-chip0"])
+
+
+@pytest.mark.parametrize(("used", "busy"), [(6500, False), (20000, True)])
+def test_the_driver_may_keep_more_of_a_larger_device(tool, used, busy):
+    tool(TABLE.replace("65536", "131072"), used=used)
+    assert npu_smi.read_host().cards[1].busy == busy
 
 
 def test_memory_in_use_is_busy_though_no_process_shows(tool):

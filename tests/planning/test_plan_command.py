@@ -33,3 +33,19 @@ def test_an_error_leaves_standard_output_empty(tmp_path, capsys):
     assert main(["plan", "--matrix", str(tmp_path / "none.yaml"), "--json"]) == 2
     output = capsys.readouterr()
     assert (output.out, "no such matrix file" in output.err) == ("", True)
+
+
+def test_plan_explains_hashed_names_and_lets_no_text_command_a_terminal(tmp_path, capsys):
+    (matrix := tmp_path / "m.yaml").write_text(
+        """
+backend: ascend
+models: {我的模型: {source: org/mine}}
+axes: {model: 我的模型, parallel: [tp1, tp2]}
+exclude: {parallel: tp2, why: "\\e[2Jslow\\n::set-output name=a::b"}
+""",
+        encoding="utf-8",
+    )
+    assert main(["plan", "--matrix", str(matrix)]) == 0
+    table = capsys.readouterr().out
+    assert "is 我的模型." in table and "slow" in table
+    assert "\x1b" not in table and "\n::" not in table

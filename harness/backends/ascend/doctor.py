@@ -13,6 +13,7 @@ from harness.backends.ascend.installation import (
     not_installed,
 )
 from harness.backends.ascend.release import Release, release_data
+from harness.backends.ascend.rules import NO_PROMPT_LOGPROBS
 from harness.backends.base import Options
 from harness.backends.diagnosis import Diagnosis
 from harness.errors import HarnessError
@@ -51,7 +52,8 @@ def _examine_devices(diagnosis: Diagnosis) -> None:
         )
     if diagnosis.soc is None:
         diagnosis.problems.append(
-            f"The chip {devices[0].name} is not one that vllm-ascend is known to support."
+            f"The chip {devices[0].name} is not one that vllm-ascend is known to support. "
+            "If it is one, give its family with --soc."
         )
     elif devices[0].soc not in (None, diagnosis.soc):
         diagnosis.problems.append(
@@ -83,6 +85,8 @@ def _examine_release(diagnosis: Diagnosis, release: Release) -> None:
     diagnosis.max_sleep_level = release.max_sleep_level
     if not release.is_supported:
         raise HarnessError(f"vllm-ascend {release} is too old. Install {release_data().oldest} or later.")
+    if not release.has("prompt_logprobs"):
+        raise HarnessError(f"{NO_PROMPT_LOGPROBS.format(release=release)}. Install that or a later release.")
     diagnosis.graphs = release.graphs
     if diagnosis.soc == "310p":
         diagnosis.graphs = ["eager", *["acl_decode"] * release.has("310p_acl_decode")]

@@ -16,6 +16,21 @@ from harness.backends.ascend.release import Release, named_release, release_of_t
 from harness.errors import HarnessError
 
 SOURCE_CANN = "Install the CANN toolkit, and source its set_env.sh in the shell that runs the tests."
+SOURCE_NNAL = (
+    "Install the NNAL package that goes with your CANN, and source /usr/local/Ascend/nnal/atb/set_env.sh "
+    "in the shell that runs the tests."
+)
+
+# Each worker makes the second call as it starts.
+_LOAD_TORCH_NPU = """
+import torch, torch_npu
+answer = {"devices": torch.npu.device_count(), "nnal_error": None}
+try:
+    from torch_npu.op_plugin.atb._atb_ops import _register_atb_extensions
+    _register_atb_extensions()
+except Exception as error:
+    answer["nnal_error"] = str(error.__cause__ or error) or repr(error)
+"""
 
 # Imports none of them: that takes seconds, and fails where the driver is broken.
 _LIST_PACKAGES = """
@@ -80,16 +95,29 @@ def not_installed(given: Path | None) -> HarnessError:
 
 
 def check_torch_npu(python: Path) -> None:
-    """That it loads CANN and sees a device. It opens none."""
+    """Check that torch_npu loads CANN and NNAL, and sees a device. This opens no device."""
     try:
-        devices = ask(python, "import torch, torch_npu\nanswer = torch.npu.device_count()", seconds=180)
+        loaded = ask(python, _LOAD_TORCH_NPU, seconds=180)
     except HarnessError as error:
         raise HarnessError(f"torch_npu does not load: {error}\n{SOURCE_CANN}") from None
-    if not devices:
+    if not loaded["devices"]:
         raise HarnessError(
             "torch_npu sees none of the devices. Check that ASCEND_RT_VISIBLE_DEVICES, if set, is in "
             "ascending order with no spaces, and that this user may open /dev/davinci*."
         )
+    if loaded["nnal_error"] and _needs_nnal(installation_of(python).folders["vllm_ascend"]):
+        raise HarnessError(
+            f"torch_npu cannot load NNAL, which workers need: {loaded['nnal_error']}\n{SOURCE_NNAL}"
+        )
+
+
+def _needs_nnal(plugin: Path) -> bool:
+    """Return whether this build's workers load NNAL. It depends on the chip that it was built for."""
+    file = plugin / "_build_info.py"
+    built_for = file.read_bytes() if file.is_file() else b""
+    if b"_310P" in built_for:  # it stopped when hardware profiles came in, in 0.27
+        return not (plugin / "device" / "hardware_profile.py").is_file()
+    return not re.search(rb"A5|A6|_910_95", built_for)
 
 
 def find_release(given: str | None, installation: Installation | None) -> Release | None:
@@ -138,5 +166,5 @@ def _python_behind_vllm() -> Path | None:
 def _version_of_checkout(plugin: Path) -> str:
     """Only a tree that has been built, or came as a source distribution, says."""
     file = plugin / "_version.py"
-    found = file.is_file() and re.search(r"""__version__ =.*['"](.+)['"]""", file.read_text())
+    found = file.is_file() and re.search(r"""__version__ =.*['"](.+)['"]""", file.read_text("utf-8"))
     return found[1] if found else ""

@@ -8,30 +8,25 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from harness.backends.ascend.release import release_data
 from harness.backends.base import Card
 from harness.errors import HarnessError
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 TIMEOUT_SECONDS = 30
 
-# Chip names, as patterns. A3 calls itself plain "Ascend910"; "910B" with no digit is the older Atlas 800.
-_SOCS = {
-    "a2": r"910B\d\w*",
-    "a3": r"Ascend910(_93\d*)?|910_93\d*",
-    "a5": r"(Ascend)?950\w*",
-    "310p": r"310P\w*",
-}
-
 # "Warning" is the mildest alarm, which Huawei's Kubernetes device plugin also counts as healthy.
 _USABLE = ("OK", "WARNING")
 
-# An idle device shows up to 3,500 MB, which is the driver's. More means a job in another container,
-# whose processes are hidden, or one whose memory the driver has yet to free.
+# The driver keeps up to 3,500 MB of an idle A2 or A3, and 5,900 of an A5's 131,072. More means a job in
+# another container, whose processes are hidden, or one whose memory the driver has yet to free.
 _MOST_IDLE_MB = 6000
+_MOST_IDLE_SHARE = 0.08
 
 # Each device takes two rows. On A5 the first has one more cell, and the second no chip number.
+# The name can be anything: a device is still a device when its chip is unknown.
 _DEVICE = re.compile(
-    r"^\| *(?P<npu>\d+)[ |]+(?P<name>\w+) *\| *(?P<health>[A-Za-z]+) *\|.*\n"
+    r"^\| *(?P<npu>\d+)[ |]+(?P<name>[^|\n]*?) *\| *(?P<health>[A-Za-z]+) *\|.*\n"
     r"\| *(?P<chip>\d*)(?P<rest>.*)",
     re.MULTILINE,
 )
@@ -58,7 +53,12 @@ class Device:
 
     @property
     def soc(self) -> str | None:
-        return next((soc for soc, pattern in _SOCS.items() if re.fullmatch(pattern, self.name)), None)
+        """Return the chip's family, or None if its name is unknown."""
+        name = self.name.lower().removeprefix("ascend").strip()
+        for soc, pattern in release_data().chip_names.items():
+            if re.fullmatch(pattern, name):
+                return soc
+        return None
 
 
 def read_host() -> Host:
@@ -107,7 +107,7 @@ def _device(logical_id: int, chip: Chip, row: re.Match[str], has_process: bool) 
     # The last pair is HBM, or on 310P the only memory. A device that has dropped off shows none.
     used, total = map(int, [(0, 0), *_USAGE.findall(row["rest"])][-1])
     healthy = row["health"].upper() in _USABLE and total > 0
-    busy = has_process or used > _MOST_IDLE_MB
+    busy = has_process or used > max(_MOST_IDLE_MB, _MOST_IDLE_SHARE * total)
     card = Card(logical_id, f"npu{chip[0]}-chip{chip[1]}", total, used, busy, healthy)
     return Device(card, chip, row["name"], row["health"])
 

@@ -42,6 +42,7 @@ class ReleaseData(Schema):
     assumed: dict[str, str]
     features: dict[str, Feature]
     ge_model_types: list[str]
+    chip_names: dict[str, str]
     memory_mb: dict[str, int]
     stacks: dict[str, dict[str, str]]
 

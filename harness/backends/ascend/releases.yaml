@@ -23,6 +23,12 @@ features:
     source: vllm_ascend/platform.py
     lacks: 'FULL_AND_PIECEWISE:\s+compilation_config\.cudagraph_mode = CUDAGraphMode\.PIECEWISE'
 
+  prompt_logprobs:
+    says: Prompt logprobs; without it a request for them kills the engine (vllm-ascend pull request 4998)
+    releases: "!=0.12.*"
+    source: vllm_ascend/worker/model_runner_v1.py
+    lacks: 'class NPUModelRunner\(GPUModelRunner\)[\s\S]*_get_prompt_logprobs_dict\(\s+.*\s+scheduler_output,'
+
   nz_variable:
     says: NZ is set by VLLM_ASCEND_ENABLE_NZ
     releases: ">=0.11.0rc1,<0.27"
@@ -100,6 +106,15 @@ features:
 # The model types that have a GE implementation: register_torchair_model in vllm_ascend/torchair/utils.py.
 # Others, such as qwen3, pass the check on the name but cannot take the arguments that GE's runner passes.
 ge_model_types: [deepseek_v2, deepseek_v3, deepseek_v32, kimi_k2, pangupromoe, qwen2, qwen3_moe]
+
+# Patterns for the name that npu-smi shows, in lower case and without a leading "ascend". They cover the lists
+# in setup.py and vllm_ascend/device/hardware.py. A3 shows a plain "Ascend910". "910B" with no digit is the
+# older Atlas 800, which vllm-ascend does not support.
+chip_names:
+  a2: '910b\d.*|.*a2g3.*'
+  a3: '910(_93\d*|c)?'
+  a5: '950.*'
+  310p: '310p.*'
 
 # MB on one device, as npu-smi shows it, for plans made away from the host.
 memory_mb: {a2: 65536, a3: 65536, a5: 131072, 310p: 44000}

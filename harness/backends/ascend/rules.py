@@ -12,7 +12,13 @@ from harness.matrix.parallel import Parallel
 # The driver holds some of a card, and a KV cache needs room beside the weights.
 MOST_FOR_WEIGHTS = 0.85
 
+NO_PROMPT_LOGPROBS = (
+    "vllm-ascend {release} crashes on a request for prompt logprobs, which the checks need; "
+    "0.13.0rc1 fixes that"
+)
+
 _DTYPE = ("serve", "dtype")
+_ALLGATHER_EP = ("env", "VLLM_ENABLE_FUSED_EXPERTS_ALLGATHER_EP")
 
 
 def _unsupported(reason: str) -> Exclusion:
@@ -28,15 +34,22 @@ class AscendRules:
 
     def all(self) -> list[Rule]:
         return [
+            Rule((), self._prompt_logprobs),
             Rule(("model", "graph", "sleep", _DTYPE), self._chip),
             Rule(("model", "graph"), self._graph),
             Rule(("graph", "parallel"), self._ge_stages),
+            Rule(("model", "graph", "parallel", _ALLGATHER_EP), self._ge_experts),
             Rule(("model", "sleep"), self._quantization),
             Rule(("model", "parallel"), self._memory),
             Rule((("serve", "distributed-executor-backend"),), self._executor),
             Rule(("model", "nz", _DTYPE), self._nz),
             Rule(("sleep", "nz"), self._waking),
         ]
+
+    def _prompt_logprobs(self) -> Exclusion | None:
+        if self.release.has("prompt_logprobs"):
+            return None
+        return _unsupported(NO_PROMPT_LOGPROBS.format(release=self.release))
 
     def _chip(self, model: Model, graph: str | None, sleep: int, dtype: str | None) -> Exclusion | None:
         release = self.release
@@ -73,6 +86,24 @@ class AscendRules:
             if graph == "ge" and parallel.pp > 1
             else None
         )
+
+    def _ge_experts(
+        self, model: Model, graph: str | None, parallel: Parallel, allgather: str | None
+    ) -> Exclusion | None:
+        # See _get_fused_moe_state in vllm_ascend/ascend_forward_context.py. From 16 cards it takes MC2.
+        if graph != "ge" or not parallel.ep:
+            return None
+        # The variable applies to models with 256 experts, and only W8A8 experts have an allgather kernel.
+        asks_allgather = allgather not in (None, "0") and model.experts in (None, 256)
+        if asks_allgather and model.quantization == "w8a8":
+            return None
+        if asks_allgather:
+            return _unsupported(
+                "only W8A8 experts use allgather; others use all-to-all, which GE cannot compile"
+            )
+        if parallel.dp * parallel.tp < 16:
+            return _unsupported("EP on fewer than 16 cards uses all-to-all, which GE cannot compile")
+        return None
 
     def _quantization(self, model: Model, sleep: int) -> Exclusion | None:
         if model.quantization == "w4a8" and model.experts == 0 and not self.release.has("w4a8_dense"):

@@ -116,6 +116,7 @@ _npu = Fields(
 _MODULES = {
     "torch": {"npu": _npu},
     "torch_npu": {"npu": _npu, "get_npu_format": lambda tensor: tensor.npu_format},
+    "torch_npu.op_plugin.atb._atb_ops": {"_register_atb_extensions": lambda: None},
     "safetensors.torch": {"load_file": load_file},
     "vllm.distributed.parallel_state": {
         f"get_{kind}_group": partial(_group, kind) for kind in ("tp", "pp", "dp")
