@@ -17,7 +17,7 @@ from harness.matrix.case import Case
 NOISE_RANGE = {"float32": (5e-5, 1e-3), "float16": (0.004, 0.03), "bfloat16": (0.02, 0.12)}
 # With activations in 8 bits, in any dtype: the least difference moves some value across a rounding step,
 # and a step is far larger than bfloat16's. benchmarks/noise measures it.
-QUANTIZED_NOISE_RANGE = (0.07, 0.2)
+QUANTIZED_NOISE_RANGE = (0.07, 0.15)
 
 _WEIGHTS_ONLY = re.compile(r"a16|awq|gptq|gguf|bitsandbytes", re.IGNORECASE)
 

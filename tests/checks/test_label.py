@@ -2,7 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.checks.label import layout_doubts
+from harness.checks.label import check_label, layout_doubts
+from harness.errors import Findings
 from harness.matrix.parallel import Parallel
 
 
@@ -50,3 +51,16 @@ def test_the_right_workers_leave_no_doubt(layout, reports):
 )
 def test_other_workers_are_named(layout, reports, words):
     assert words in doubts(layout, reports)
+
+
+def test_each_mismatch_is_a_finding_of_its_own():
+    server = SimpleNamespace(
+        case=SimpleNamespace(parallel=Parallel(), dtype="float16"),
+        evidence=lambda: workers(1, 1),
+        backend=SimpleNamespace(disprove=lambda case, workers, log: ["it replayed none", "found ND"]),
+        log=None,
+    )
+    with pytest.raises(Findings) as raised:
+        check_label(SimpleNamespace(server=server, lone=[]))
+    endings = [finding.rpartition(": ")[2] for finding in raised.value.findings]
+    assert endings == ["expected float16, but it computes in bfloat16", "it replayed none", "found ND"]

@@ -5,7 +5,8 @@ import pytest
 
 from harness.checks import consistency
 from harness.checks.client import LONGEST_FORCED_PASS, Answer, Client
-from harness.checks.reference import check_logprobs, check_samples, measure_reference
+from harness.checks.oracle import Oracle
+from harness.checks.reference import check_logprobs, check_samples, measure_noise, measure_reference
 from harness.checks.tolerance import Gap, believed_noise, noise_range
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
@@ -27,6 +28,7 @@ def test_a_healthy_server_passes_everything(options):
         consistency.check_draining_batch,
         consistency.check_prefix_cache,
         consistency.check_long_prompts,
+        consistency.check_chat_and_streaming,
     ):
         assert server.judged_by(check)
     assert server.judged_by(check_logprobs, reference_for())["reference"] == "a healthy toy"
@@ -82,6 +84,104 @@ def test_a_prefix_cache_that_never_hits_fails():
     server.get = lambda path: 'vllm:prefix_cache_hits_total{engine="0",model_name="toy"} 0.0'
     with pytest.raises(AssertionError, match="made no cache hit"):
         server.judged_by(consistency.check_prefix_cache)
+
+
+@pytest.mark.parametrize("serve", [{}, {"speculative-config": {"method": "mtp"}}])
+def test_a_server_that_drops_its_last_matched_block_still_hits(serve):
+    server = ToyServer(prefix_caching=True)
+    server.case.serve, server.dropped_blocks = serve, 1
+    assert server.judged_by(consistency.check_prefix_cache)["cached tokens"] == 16
+
+
+@pytest.mark.parametrize(
+    ("block", "serve", "needed"),
+    [
+        (1024, {}, 1040),
+        (128, {"speculative-config": {"method": "eagle"}}, 272),
+        (128, {"decode-context-parallel-size": "2"}, 272),
+        (128, {}, None),
+    ],
+)
+def test_a_context_too_short_for_a_cache_hit_is_named(block, serve, needed):
+    server, oracle = ToyServer(prefix_caching=True, block_size=block), Oracle(1e-4, {})
+    server.case.serve = serve
+    consistency.check_prefix_cache(Workloads(server), oracle)
+    if needed:
+        assert oracle.not_judged == [f"prefix cache hits (they need a max-model-len of {needed})"]
+    else:
+        assert not oracle.not_judged and oracle.measured["cached tokens"] == block
+
+
+@pytest.mark.parametrize(
+    ("check", "is_wrong", "subject"),
+    [
+        (consistency.check_load, lambda step: step.decode, "the first answers under load"),
+        (consistency.check_load, lambda step: step.decode and step.index > 2, "answers under load"),
+        (consistency.check_draining_batch, lambda step: step.decode, "a draining batch"),
+        (consistency.check_ranks_agree, lambda step: step.decode, "a request after load"),
+        (consistency.check_long_prompts, lambda step: step.decode, "a prompt just past a chunk"),
+        (consistency.check_prefix_cache, lambda step: step.decode, "a repeated prefix"),
+        (consistency.check_chat_and_streaming, lambda step: "stream" in step.body, "a streamed answer"),
+        (consistency.check_chat_and_streaming, lambda step: "messages" in step.body, "a chat answer"),
+    ],
+)
+def test_each_workload_notices_wrong_logprobs(check, is_wrong, subject):
+    with pytest.raises(AssertionError, match=f"^Logprobs of {subject} differ"):
+        ToyServer(error=lambda step: 0.1 * is_wrong(step)).judged_by(check)
+
+
+def drop_logprob(choices):
+    choices[0]["logprobs"]["token_logprobs"].pop()
+
+
+def drop_token(choices):
+    drop_logprob(choices)
+    choices[0]["token_ids"].pop()
+
+
+@pytest.mark.parametrize(
+    ("streamed", "garble", "words"),
+    [
+        (False, list.clear, "Sent 1 prompts, and got 0 answers"),
+        (False, drop_logprob, "6 tokens came with 5 logprobs"),
+        (False, drop_token, "Asked for 6 tokens, and the server sent 5"),
+        (True, drop_token, "Asked for a stream of 6 tokens, and got 5"),
+        (True, lambda choices: choices[0].update(text="?"), "The same tokens read '.' when streamed"),
+    ],
+)
+def test_a_malformed_answer_fails(streamed, garble, words):
+    server = ToyServer()
+    server.garble = lambda body, choices: ("stream" in body) == streamed and garble(choices)
+    with pytest.raises(AssertionError, match=words):
+        server.judged_by(consistency.check_chat_and_streaming)
+
+
+@pytest.mark.parametrize(
+    "is_noisy",
+    [
+        lambda step: step.decode and step.index > 0,
+        lambda step: step.body.get("echo") and len(step.body["prompt"]) == 2,
+    ],
+    ids=["in a batch's decode", "behind another prompt"],
+)
+def test_noise_is_found_where_a_lone_answer_has_none(is_noisy):
+    server = ToyServer(error=lambda step: 0.05 * bool(is_noisy(step)))
+    assert 0.06 < measure_noise(Workloads(server)) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("case", "passes"),
+    [
+        (toy_case("bfloat16", "w8a8"), True),
+        (toy_case("float32", "w4a8"), True),
+        (toy_case("bfloat16", **{"kv-cache-dtype": "fp8"}), True),
+        (toy_case("bfloat16", "w8a16"), False),
+        (toy_case("bfloat16"), False),
+    ],
+)
+def test_only_rounded_activations_may_differ_as_healthy_w8a8_does(case, passes):
+    noise = believed_noise(noise_range(case), 0.027)
+    assert Gap.between([0.083] * 1023, [0] * 1023, noise).within_noise == passes
 
 
 @pytest.mark.parametrize(("character", "kind"), [("!", "looping"), (" ", "empty")])

@@ -27,9 +27,12 @@ class ToyServer:
             {"experts": None, "limits": {**usual, "prefix_caching": False, "capture_sizes": [], **limits}}
         ]
         self.error = error
+        self.garble = lambda body, choices: None  # may change a reply before it is sent
         self.balancer = itertools.cycle(range(dp))
         self.served = [0] * dp
         self.requests = []
+        self.blocks, self.hits = set(), 0
+        self.dropped_blocks = 0  # from the end of each cache hit, as with EAGLE and MTP
         self.says = None  # the one token of every answer
         self.asleep = set()
         self.memory = {"weights": 1000 * MIB, "kv_cache": 9000 * MIB}  # what a sleep frees
@@ -45,7 +48,8 @@ class ToyServer:
         if path == "/is_sleeping":
             return {"is_sleeping": bool(self.asleep)}
         line = 'vllm:request_success_total{{engine="{}",finished_reason="length"}} {}.0\n'
-        return "".join(line.format(*pair) for pair in enumerate(self.served))
+        hits = f'vllm:prefix_cache_hits_total{{engine="0"}} {self.hits}.0\n'
+        return hits + "".join(line.format(*pair) for pair in enumerate(self.served))
 
     def post(self, path, body=None, *, rank=None):
         if path == "/tokenize":
@@ -54,10 +58,17 @@ class ToyServer:
             self.asleep, self.leaked = set(self.memory), self.leaked + self.leak
         elif path.startswith("/wake_up"):
             self.asleep.discard(path.partition("=")[2])
+        elif path == "/v1/chat/completions":
+            choice = self._choice(0, body["messages"][0]["content"], body, rank)
+            content = [{"logprob": logprob} for logprob in choice["logprobs"]["token_logprobs"]]
+            choice |= {"message": {"content": choice["text"]}, "logprobs": {"content": content}}
+            return {"choices": [choice], "prompt_token_ids": choice["prompt_token_ids"]}
         else:
             with self._lock:
                 self.requests.append(body)
-                return {"choices": [self._choice(*pair, body, rank) for pair in enumerate(body["prompt"])]}
+                reply = {"choices": [self._choice(*pair, body, rank) for pair in enumerate(body["prompt"])]}
+            self.garble(body, reply["choices"])
+            return f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n" if body.get("stream") else reply
         return None
 
     def gather(self, method):
@@ -74,12 +85,16 @@ class ToyServer:
         self.served[rank] += 1
         tokens = list(prompt.encode() if isinstance(prompt, str) else prompt)
         start = len(tokens)
+        size = self.workers[0]["limits"]["block_size"]
+        blocks = {tuple(tokens[:end]) for end in range(size, start, size)}
+        self.hits += size * max(0, len(blocks & self.blocks) - self.dropped_blocks)
+        self.blocks |= blocks
         for _ in range(body["max_tokens"]):
             tokens += body.get("allowed_token_ids") or [self.says or 97 + _hash(tokens) % 26]
         assert len(tokens) <= self.workers[0]["limits"]["max_model_len"]
         logprobs = [
             -_hash(tokens[max(0, at - 4) : at + 1]) / 2**30
-            + self.error(SimpleNamespace(rank=rank, position=at, decode=at > start))
+            + self.error(SimpleNamespace(rank=rank, position=at, decode=at > start, body=body, index=index))
             for at in range(0 if body.get("echo") else start, len(tokens))
         ]
         ids = {"prompt_token_ids": tokens[:start], "token_ids": tokens[start:]}

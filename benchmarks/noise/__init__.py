@@ -1,0 +1,1 @@
+"""Whether the tolerance for quantized models passes healthy servers and catches a fault."""
