@@ -56,7 +56,7 @@ class Unquoted(str):
 
 
 def typed(value: Any) -> JsonValue:
-    """Free-form data as its author meant it, for where no schema says."""
+    """Return free-form data with its unquoted numbers and booleans converted."""
     if isinstance(value, dict):
         return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -72,7 +72,7 @@ def typed(value: Any) -> JsonValue:
 
 
 def fold(key: str) -> str:
-    """One spelling for keys that differ only in letter case, dashes or underscores."""
+    """Return one spelling for keys that differ only in letter case, dashes or underscores."""
     return unicodedata.normalize("NFC", key).strip().lower().lstrip("-").replace("-", "_")
 
 
@@ -96,7 +96,7 @@ Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 
 
 def key_error(key: str, cause: str) -> PydanticCustomError:
-    """For a validator to raise about one key of the mapping it was given."""
+    """Return the error that a validator raises about one key of its mapping."""
     return PydanticCustomError("key", "{cause}", {"cause": cause, "key": key})
 
 
@@ -133,12 +133,14 @@ class Schema(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Document:
+    """The data of one YAML file, and the line of each key."""
+
     path: Path
     data: Any
     _lines: dict[KeyPath, int]
 
     def place(self, *keys: str | int) -> Place:
-        """Where this key or item is written; failing that, the nearest thing that holds it."""
+        """Return where this key or item is written, or else where its nearest parent is."""
         path: KeyPath = ()
         for key in keys:
             # A key that is not there may be the index of a lone value written for a list.
@@ -148,6 +150,7 @@ class Document:
         return Place(self.path, self._lines[path])
 
     def parse(self, schema: type[S]) -> S:
+        """Return the data as the schema's type. Raises InputError at the first mistake."""
         try:
             return schema.model_validate(self.data)
         except ValidationError as invalid:
@@ -252,13 +255,15 @@ def _mistyped_character(text: str, in_brackets: bool) -> str | None:
 
 
 class _Reader:
+    """Turns a syntax tree into plain data, within the limits on size and depth."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lines: dict[KeyPath, int] = {(): 1}
         self.values = 0
 
     def value(self, node: Node, keys: KeyPath) -> Any:
-        self._spend(node, len(keys))
+        self._count(node, len(keys))
         if not node.tag.startswith(_STANDARD_TAG):
             cause = f"YAML reads '{node.tag}' as a tag. Put quotes around a value that starts with '!'."
             raise self._error(node, cause)
@@ -283,13 +288,13 @@ class _Reader:
         return self.value(node, keys)
 
     def _entries(self, mapping: Node, depth: int) -> dict[str, tuple[Node, Node]]:
-        """A mapping's key and value nodes, over those that its `<<` keys bring in."""
+        """Return a mapping's key and value nodes, with those that its `<<` keys bring in."""
         if not isinstance(mapping, MappingNode):
             raise self._error(mapping, "'<<' can only merge mappings.")
         merged: dict[str, tuple[Node, Node]] = {}
         own: dict[str, tuple[Node, Node]] = {}
         for key, item in mapping.value:
-            self._spend(key, depth)
+            self._count(key, depth)
             if not isinstance(key, ScalarNode):
                 raise self._error(key, "a key must be a single word.")
             self._refuse_lookalikes(key)
@@ -307,7 +312,7 @@ class _Reader:
         if not node.style and (character := _mistyped_character(node.value, in_brackets)):
             raise self._error(node, f"{_use_ascii(character)} To keep it, put quotes around the value.")
 
-    def _spend(self, node: Node, depth: int) -> None:
+    def _count(self, node: Node, depth: int) -> None:
         self.values += 1
         if self.values > MAX_VALUES:
             raise self._error(node, f"with its aliases, the file passes the limit of {MAX_VALUES:,} values.")

@@ -10,7 +10,7 @@ from harness.errors import HarnessError
 
 @dataclass
 class Diagnosis:
-    """What could not be found stays empty, and has a line in ``problems``."""
+    """A host as `doctor` shows it. What was not found stays empty, and has a line in ``problems``."""
 
     backend: str
     soc: str | None = None
@@ -21,12 +21,12 @@ class Diagnosis:
     expected_versions: dict[str, str] = field(default_factory=dict)
     graphs: list[str] = field(default_factory=list)
     max_sleep_level: int | None = None  # of the stock stack, without the harness's worker
-    problems: list[str] = field(default_factory=list)  # these stand in the way of a run
+    problems: list[str] = field(default_factory=list)  # these stop a run
     notes: list[str] = field(default_factory=list)
 
     @contextmanager
-    def carrying_on(self) -> Iterator[None]:
-        """One problem should not hide the rest."""
+    def catch_problem(self) -> Iterator[None]:
+        """Record an error in this block as a problem, and go on, so that it hides no other."""
         try:
             yield
         except HarnessError as error:

@@ -9,6 +9,8 @@ from harness.matrix.parallel import Parallel
 
 
 class Kind(enum.Enum):
+    """The ways in which a combination can be excluded."""
+
     INVALID = enum.auto()  # could not work anywhere, so an `include` of it is an error
     UNSUPPORTED = enum.auto()  # this release, chip or host cannot run it
     DUPLICATE = enum.auto()  # the same as another combination
@@ -17,6 +19,8 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Exclusion:
+    """A rule's answer: why a combination is left out. `plan` shows the reason."""
+
     kind: Kind
     reason: str
     # For DUPLICATE: the labels that give the original, as {"nz": 0}. If the matrix lacks it, this one runs.
@@ -25,8 +29,9 @@ class Exclusion:
 
 @dataclass(frozen=True)
 class Rule:
-    """``check`` is called with one argument for each of ``reads``.
+    """One constraint on combinations. ``check`` returns an Exclusion, or None to allow one.
 
+    It is called with one argument for each of ``reads``.
     A read is a built-in axis ("model" gives a Model, "parallel" a Parallel, the others a label, or
     `case.DEFAULTS` when the matrix has no such axis) or a path to a setting, such as ("serve", "dtype"),
     which gives None when unset. The planner asks once for each combination of what is read, not

@@ -70,7 +70,7 @@ def _examine_cpu(options: Options) -> Diagnosis:
             "If this host has NPUs, `npu-matrix doctor --backend ascend` says what is missing."
         )
     diagnosis.notes.append("Stock vLLM cannot sleep on a CPU. The harness's own worker adds both levels.")
-    with diagnosis.carrying_on():
+    with diagnosis.catch_problem():
         backend.prepare(lambda _: None)
         diagnosis.python = str(backend.engine_python)
         diagnosis.versions = {**backend.describe()}
@@ -78,20 +78,19 @@ def _examine_cpu(options: Options) -> Diagnosis:
 
 
 def _lines(diagnosis: Diagnosis) -> Iterator[str]:
-    expected = diagnosis.expected_versions
-    facts = {
+    facts: dict[str, object] = {
         "backend": diagnosis.backend,
         "chip": diagnosis.soc,
         "engine": diagnosis.python,
         "release": diagnosis.release,
-        **{
-            name: (diagnosis.versions.get(name) or "not found")
-            + (f" (the release goes with {expected[name]})" if name in expected else "")
-            for name in {**diagnosis.versions, **expected}
-        },
-        "graph modes": ", ".join(diagnosis.graphs) or None,
-        "max sleep level": diagnosis.max_sleep_level,
     }
+    for name in {**diagnosis.versions, **diagnosis.expected_versions}:
+        version = diagnosis.versions.get(name) or "not found"
+        if expected := diagnosis.expected_versions.get(name):
+            version += f" (the release goes with {expected})"
+        facts[name] = version
+    facts["graph modes"] = ", ".join(diagnosis.graphs) or None
+    facts["max sleep level"] = diagnosis.max_sleep_level
     yield from (f"{name:16} {value}" for name, value in facts.items() if value is not None)
     if diagnosis.devices:
         yield f"\n{'Slot' if diagnosis.backend == 'cpu' else 'Device':6}  Used MB  Total MB  State"
@@ -104,5 +103,9 @@ def _lines(diagnosis: Diagnosis) -> Iterator[str]:
 
 
 def _row(card: Card) -> str:
-    state = "unhealthy" if not card.healthy else "busy" if card.busy else "free"
+    state = "free"
+    if not card.healthy:
+        state = "unhealthy"
+    elif card.busy:
+        state = "busy"
     return f"{card.id:6}  {card.used_mb:7}  {card.memory_mb:8}  {state}"

@@ -1,1 +1,1 @@
-"""Converts vllm-ascend's case files into matrices: read, split into cases, arrange, write."""
+"""Converts vllm-ascend's case files into matrices: read each file's cases, then write one matrix."""

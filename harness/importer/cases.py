@@ -1,4 +1,4 @@
-"""An upstream launch as a case of a matrix: its axis values, and the settings that are left."""
+"""One upstream launch, as a case of a matrix: its axis values, and the settings that are left."""
 
 import re
 from dataclasses import dataclass, field
@@ -44,6 +44,8 @@ class Checkpoint(NamedTuple):
 
 @dataclass
 class ImportedCase:
+    """One upstream launch, between the readers and the writer."""
+
     name: str  # upstream's, of the case
     model: Checkpoint
     axes: dict[str, str | int]  # those that the case states
@@ -77,7 +79,7 @@ def case_from_options(
 
 
 def _take_quantization(source: str, serve: dict[str, Any]) -> str | None:
-    """A model that names its scheme gets `--quantization ascend`, and the right NZ evidence."""
+    """Return the scheme in the model's name. The harness then adds `--quantization ascend` itself."""
     scheme = re.search(r"w\d+a\d+", source.lower())
     if not scheme or serve.get("quantization") != "ascend":
         return None

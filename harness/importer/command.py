@@ -29,12 +29,12 @@ _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
 def expand(text: str, env: Mapping[str, str]) -> str:
-    """Upstream fills in the case's own variables, and leaves any other as it is written."""
+    """Return the text with the case's own variables filled in, and others left, as upstream does."""
     return _VARIABLE.sub(lambda match: env.get(match[1] or match[2], match[0]), text)
 
 
 def read_options(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """The options as a `serve` block holds them, and a note on each value that a later one overrides."""
+    """Return the options as a `serve` block, and a note on each value that a later one overrides."""
     whole: dict[str, Any] = {}
     dotted: dict[str, Any] = {}
     overridden = []
@@ -52,7 +52,7 @@ def read_options(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def read_serve(written: dict[str, Any]) -> dict[str, Any]:
-    """Options in any spelling, as the loader would read them."""
+    """Return the options as the loader would read them."""
     try:
         return Settings(serve=written).serve
     except ValidationError as invalid:

@@ -19,7 +19,7 @@ class Upstream(BaseModel):
         return _without_nulls(written)
 
     def other(self) -> dict[str, Any]:
-        """A key that starts with an underscore only holds an anchor."""
+        """Return the unknown keys, except those that start with `_`, which only hold an anchor."""
         return {
             key: typed(value) for key, value in (self.model_extra or {}).items() if not key.startswith("_")
         }

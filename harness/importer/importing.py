@@ -33,7 +33,7 @@ class Refused:
     file: Path
     reason: str
     case: str | None = None  # None: the whole file
-    needs_fixing: bool = False  # a broken file or a clash, as against a kind that is not supported
+    needs_fixing: bool = False  # a broken file or a clash, not a kind that is not supported
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Report:
 
 
 def import_files(paths: Sequence[Path], out: Path) -> Report:
+    """Write a matrix in ``out`` for each file, and return what was imported and what was refused."""
     report = Report()
     for file, name in _named(matrix_files(paths)):
         try:
@@ -56,7 +57,7 @@ def import_files(paths: Sequence[Path], out: Path) -> Report:
 
 
 def _named(files: list[Path]) -> Iterator[tuple[Path, str]]:
-    """Each file with a name of its own, which also ends its case IDs."""
+    """Return each file with a name of its own, which also ends its case IDs."""
     reserved = ("models", "refused")  # the catalog's file, and the last word of an expected refusal
     return zip(files, distinct((id_part(file.stem) or "imported" for file in files), reserved), strict=True)
 
@@ -101,7 +102,7 @@ def _write_matrix(file: Path, cases: list[ImportedCase], target: Path) -> Import
 
 
 def _read_back(text: str, cases: list[ImportedCase], rows: list[Labels]) -> list[str]:
-    """Each case's case ID, once the real loader has found the case's own settings in the text."""
+    """Load the text as a matrix, check that each case has its settings, and return the case IDs."""
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "draft.yaml")
         write_atomically(draft, text)

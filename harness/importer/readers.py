@@ -20,6 +20,7 @@ _PLAIN_REQUESTS = ("completion", "chat_completion")  # which the suites send as 
 
 
 def single_node_case(test: SingleNodeCase) -> ImportedCase:
+    """Return one entry of a single-node file as a case."""
     if test.service_mode != "openai":
         raise CannotImport(
             f"a disaggregated multimodal encoder (service_mode {test.service_mode}) is not supported"
@@ -36,12 +37,13 @@ def single_node_case(test: SingleNodeCase) -> ImportedCase:
     case = case_from_options(test.name, test.model, options, test.envs)
     case.notes += notes + benchmark_notes(test.benchmarks) + other_key_notes(test)
     case.notes += [
-        f"test_content {test} is not run" for test in test.test_content if test not in _PLAIN_REQUESTS
+        f"test_content {kind} is not run" for kind in test.test_content if kind not in _PLAIN_REQUESTS
     ]
     return case
 
 
 def internal_dp_case(file: InternalDpFile) -> ImportedCase:
+    """Return the one case of a file that runs a server over several nodes."""
     if file.disaggregated_prefill.enabled:
         raise CannotImport("disaggregated prefill is not supported")
     if "kv_pool" in file.other():
@@ -98,6 +100,7 @@ _ENGINE_DEFAULTS = (("dtype", "auto"), ("trust_remote_code", False))
 
 
 def lm_eval_case(file: LmEvalFile) -> ImportedCase:
+    """Return the one case of an lm-eval file, with the defaults of test_lm_eval_correctness.py."""
     if file.model_type != "vllm":
         kind = _OTHER_KINDS.get(file.model_type, "this kind of model")
         raise CannotImport(f"{kind} is not supported (model_type {file.model_type})")
@@ -107,9 +110,8 @@ def lm_eval_case(file: LmEvalFile) -> ImportedCase:
     options = {key: value for key, value in serve.items() if (key, value) not in _ENGINE_DEFAULTS}
     case = case_from_options(file.model_name, file.model_name, read_serve(options), file.envs)
     case.tasks = [_task(file, task, thinking, case.notes) for task in file.tasks]
-    case.notes += other_key_notes(
-        file, *file.tasks, but=[*top_level, "batch_size"]
-    )  # a server batches by itself
+    # A server batches by itself.
+    case.notes += other_key_notes(file, *file.tasks, but=[*top_level, "batch_size"])
     return case
 
 
@@ -155,6 +157,7 @@ def all_multimodal(benchmarks: dict[str, Benchmark]) -> bool:
 
 
 def benchmark_notes(benchmarks: dict[str, Benchmark]) -> list[str]:
+    """Return why each of upstream's AISBench benchmarks does not become a gate."""
     return [f"benchmark {name}: {_why_no_gate(benchmark)}" for name, benchmark in benchmarks.items()]
 
 

@@ -24,7 +24,7 @@ Labels = dict[str, str | int]
 
 
 def build_matrix(name: str, cases: list[ImportedCase]) -> tuple[dict[str, Any], list[Labels]]:
-    """The matrix as its file holds it, and each case's place in it."""
+    """Return the matrix as its file holds it, and each case's labels in it."""
     models = _model_names(cases)
     stated = [axis for axis in UNSTATED if any(axis in case.axes for case in cases)]
     rows: list[Labels] = [
@@ -39,11 +39,12 @@ def build_matrix(name: str, cases: list[ImportedCase]) -> tuple[dict[str, Any], 
         for row, label in zip(rows, _variant_labels(cases, own), strict=True):
             row[settings_axis] = label
     axes: dict[str, Any] = {axis: list(dict.fromkeys(row[axis] for row in rows)) for axis in rows[0]}
-    distinct = list({tuple(row.values()): row for row in rows}.values())
+    unique = list({tuple(row.values()): row for row in rows}.values())
     matrix: dict[str, Any] = {"backend": "ascend", "name": name, "axes": axes}
-    if len(distinct) < math.prod(map(len, axes.values())):
+    if len(unique) < math.prod(map(len, axes.values())):
         varying = [axis for axis in axes if axes[axis][1:]]
-        matrix |= {"cover": "none", "include": [{axis: row[axis] for axis in varying} for row in distinct]}
+        matrix["cover"] = "none"
+        matrix["include"] = [{axis: row[axis] for axis in varying} for row in unique]
     elif sum(len(labels) > 1 for labels in axes.values()) > 1:
         matrix["cover"] = "all"
     if any(own):
@@ -60,7 +61,7 @@ def _model_names(cases: list[ImportedCase]) -> dict[Checkpoint, str]:
 
 
 def _shared(settings: list[dict[str, Any]]) -> dict[str, Any]:
-    """For each key that all of them have, the usual value. The others override it."""
+    """Return the most common value of each key that all the settings have."""
     shared = {}
     for key in settings[0]:
         values = [each[key] for each in settings if key in each]
@@ -86,13 +87,13 @@ def _not_shared(settings: dict[str, Any], shared: dict[str, Any]) -> dict[str, A
 
 
 def _decides(axis: str, rows: list[Labels], own: list[dict[str, Any]]) -> bool:
-    """Whether cases with the same value on this axis have the same settings, so it can carry them."""
+    """Return whether cases with the same value on this axis have the same settings."""
     pairs = {(row[axis], _as_json(settings)) for row, settings in zip(rows, own, strict=True)}
     return len(pairs) == len({row[axis] for row in rows})
 
 
 def _variant_labels(cases: list[ImportedCase], own: list[dict[str, Any]]) -> list[str]:
-    """Each set of settings is named by the first words that tell its first case from the others."""
+    """Return a label for each case's settings, from the words of its name that the others lack."""
     common = set.intersection(*(set(id_part(case.name).split("_")) for case in cases))
     names: dict[str, str] = {}
     for case, settings in zip(cases, own, strict=True):
@@ -104,7 +105,7 @@ def _variant_labels(cases: list[ImportedCase], own: list[dict[str, Any]]) -> lis
 
 
 def distinct(names: Iterable[str], reserved: Container[str] = ()) -> list[str]:
-    """The names, numbered where need be so that they differ in a case ID too."""
+    """Return the names, numbered where need be so that they differ in a case ID too."""
     labels: dict[str, str] = {}
     for name in names:
         label = first = name.lower() if id_part(name) else "plain"
@@ -117,7 +118,7 @@ def distinct(names: Iterable[str], reserved: Container[str] = ()) -> list[str]:
 
 
 def _as_json(value: Any) -> str:
-    """For comparing values: in Python, 1 equals true."""
+    """Return text by which to compare values, since in Python 1 equals true."""
     return json.dumps(value, sort_keys=True)
 
 
@@ -132,11 +133,12 @@ _SYNTAX = re.compile(r"^[?:]|:\?")  # ruamel leaves these bare inside [] and {},
 
 
 def matrix_text(matrix: dict[str, Any], source: str, notes: list[str]) -> str:
+    """Return the matrix as a person would write it: short things on one line, and few quotes."""
     lines = _comment(f"Imported from {source}.{' Not carried over:' if notes else ''}", "# ", "# ")
     for note in notes:
         lines += _comment(note, "# - ", "#   ")
     yaml = YAML()
-    yaml.width = 100_000  # invalid fold a value
+    yaml.width = 100_000  # never fold a value
     yaml.indent(mapping=2, sequence=4, offset=2)
     body = io.StringIO()
     axes = {axis: _lone(values) for axis, values in matrix["axes"].items()}
@@ -178,10 +180,14 @@ def _styled(key: object, value: Any) -> Any:
 
 
 def _text(text: str) -> str:
-    return DoubleQuotedScalarString(text) if _SYNTAX.search(text) else str(text)
+    # Unquoted, the loader would take a full-width comma for a typing mistake.
+    if _SYNTAX.search(text) or not text.isascii():
+        quoted: str = DoubleQuotedScalarString(text)
+        return quoted
+    return str(text)
 
 
 def _bare(text: Any) -> Any:
-    """A number or boolean in place of text that it spells exactly, so that it is written without quotes."""
+    """Return the number or boolean that the text spells exactly, to be written without quotes."""
     value = typed(Unquoted(text)) if isinstance(text, str) else text
     return value if json.dumps(value) == text else text

@@ -39,7 +39,7 @@ class Layer:
     keys: KeyPath
 
     def place(self, *keys: str | int) -> Place:
-        """For example ``place("env", "HCCL_BUFFSIZE")``."""
+        """Return where a setting is written, as in ``place("env", "HCCL_BUFFSIZE")``."""
         return self.document.place(*self.keys, *keys)
 
 
@@ -58,7 +58,7 @@ class Value:
         return fold(text) in (fold(str(self.label)), self.id_part)
 
     def layer_with(self, key: str) -> Layer:
-        """The one whose word on this key stands."""
+        """Return the last layer that sets ``key``."""
         return next(layer for layer in reversed(self.layers) if key in layer.settings.model_fields_set)
 
 
@@ -73,6 +73,8 @@ class Pattern:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
+    """One matrix file, read and checked, for the planner."""
+
     path: Path
     name: str
     backend: str
@@ -83,11 +85,18 @@ class Matrix:
     layer: Layer
 
     def layers(self) -> list[Layer]:
-        return [self.layer, *(layer for axis in self.axes.values() for v in axis for layer in v.layers)]
+        """Return the matrix's own layer, and those of all its values."""
+        layers = [self.layer]
+        for values in self.axes.values():
+            for value in values:
+                layers += value.layers
+        return layers
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One value of each axis: a server to launch and check. A check gets it as the `case` fixture."""
+
     matrix: Matrix = field(repr=False)
     values: dict[str, Value] = field(repr=False)
     expect: Literal["pass", "refusal"] = "pass"
@@ -98,8 +107,11 @@ class Case:
     @cached_property
     def id(self) -> str:
         parts = [value.id_part for value in self.values.values()]
-        parts += [self.matrix.name] if self.matrix.name else []
-        return "-".join(parts + ["refused"] * (self.expect == "refusal"))
+        if self.matrix.name:
+            parts.append(self.matrix.name)
+        if self.expect == "refusal":
+            parts.append("refused")
+        return "-".join(parts)
 
     @property
     def axes(self) -> dict[str, str | int]:
@@ -125,7 +137,7 @@ class Case:
 
     @property
     def graph(self) -> str | None:
-        """None leaves the choice to the engine."""
+        """Return the graph mode, or None to let the engine choose."""
         graph: str | None = self._parsed("graph")
         return graph
 
@@ -135,18 +147,18 @@ class Case:
 
     @property
     def nz(self) -> int | None:
-        """None leaves the choice to the engine, which could then refuse to wake: so sleep turns it off."""
+        """Return the NZ mode, or None to let the engine choose. Sleep needs it off, so there it is 0."""
         nz: int | None = self._parsed("nz")
         return 0 if nz is None and self.sleep else nz
 
     @property
     def launcher(self) -> str:
-        """`serve`, or `external` for torchrun ranks around the offline LLM."""
+        """Return `serve`, or `external` for torchrun ranks around the offline LLM."""
         return str(self._parsed("launcher"))
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
-        """Lowest first: the matrix, the model, then each axis value."""
+        """Return the layers of settings, lowest first: the matrix, the model, then each axis value."""
         return (self.matrix.layer, *(layer for value in self.values.values() for layer in value.layers))
 
     @cached_property
@@ -167,12 +179,19 @@ class Case:
 
     @property
     def features(self) -> dict[str, bool]:
-        parallel, graph = self.parallel, self.graph or ""
-        present = (
-            *(parallel.ep, parallel.tp > 1, parallel.dp > 1, parallel.pp > 1),
-            *(bool(self.sleep), bool(self.nz), graph == "ge", graph.startswith("acl"), graph == "eager"),
-        )
-        return dict(zip(FEATURES, present, strict=True))
+        """Return whether the case has each of `FEATURES`."""
+        graph = self.graph or ""
+        return {
+            "ep": self.parallel.ep,
+            "tp": self.parallel.tp > 1,
+            "dp": self.parallel.dp > 1,
+            "pp": self.parallel.pp > 1,
+            "sleep": bool(self.sleep),
+            "nz": bool(self.nz),
+            "ge": graph == "ge",
+            "acl": graph.startswith("acl"),
+            "eager": graph == "eager",
+        }
 
     @property
     def keywords(self) -> list[str]:
@@ -183,7 +202,7 @@ class Case:
 
 
 def effective_dtype(model: Model, option: str | None) -> str:
-    """The model's dtype, unless a `dtype` under `serve` says otherwise."""
+    """Return the model's dtype, unless a `dtype` under `serve` says otherwise."""
     aliases = {None: model.dtype, "auto": model.dtype, "half": "float16", "float": "float32"}
     return aliases.get(option, str(option))
 
@@ -211,7 +230,7 @@ def _short_hash(match: re.Match[str]) -> str:
 
 
 def read_label(axis: str, text: str, backend: str) -> Value:
-    """The value of any axis but `model`. Raises ValueError with the cause."""
+    """Return the value that a label names, on any axis but `model`. Raises ValueError with the cause."""
     if axis == "parallel":
         parallel = Parallel.parse(text)
         return Value(str(parallel), str(parallel), parallel)

@@ -76,9 +76,10 @@ def _entries(models: dict[str, Model], document: Document) -> list[Value]:
 
 
 def _completed(entry: Value, earlier: Declared) -> Value:
-    """The entry over the model that it is `like`."""
+    """Return the entry, completed from the model that it is `like`."""
     own: Model = entry.parsed
-    if (base := find_model(own.like, earlier)) is None:
+    base = find_model(own.like, earlier)
+    if base is None:
         hint = suggestion(own.like, (str(value.label) for value in earlier.values()))
         cause = f"no model '{own.like}' is declared before this one. {hint}"
         raise InputError(entry.layers[0].place("like"), cause, "like")
@@ -89,7 +90,7 @@ def _completed(entry: Value, earlier: Declared) -> Value:
 
 
 def with_known_facts(declared: Value) -> Value:
-    """The model with its folder resolved, and with the facts that were left out filled in where known."""
+    """Return the model with its folder resolved, and with missing facts read from its config.json."""
     model: Model = declared.parsed
     facts = {"family": id_part(model.family) or _first_word(declared.id_part)}
     if model.source:
@@ -109,12 +110,13 @@ def _first_word(name: str) -> str:
 
 
 def confirm_dtype(case: Case, folder: Path) -> None:
-    """A hub's model is planned before it is downloaded, and its dtype decides rules and baselines."""
+    """Check the dtype that a hub's model was planned with, now that it is downloaded to ``folder``."""
     model = case.model
     if model.generated or "dtype" in model.model_fields_set or case.serve.get("dtype", "auto") != "auto":
         return
     place = case.values["model"].layer_with("source").place()
-    if (dtype := _stated_in(folder, place).get("dtype", case.dtype)) != case.dtype:
+    dtype = _stated_in(folder, place).get("dtype", case.dtype)
+    if dtype != case.dtype:
         cause = f"{model.source} is a {dtype} checkpoint, and was planned as {case.dtype}."
         raise InputError(place, f"{cause} Add `dtype: {dtype}` to this model.", "dtype")
 

@@ -42,10 +42,12 @@ def _matrices_in(folder: Path) -> list[Path]:
 
 
 def load_matrices(paths: Sequence[Path] | None) -> list[Matrix]:
+    """Return the matrix in each of `matrix_files`."""
     return [read_matrix(file) for file in matrix_files(paths)]
 
 
 def read_matrix(path: Path) -> Matrix:
+    """Return the matrix in a file. Raises InputError at its first mistake."""
     matrix = _Builder(read_document(path)).build()
     for layer in matrix.layers():
         for keys, owner in layer.settings.owned_keys():
@@ -83,6 +85,8 @@ def _walk(settings: dict[str, Any], above: KeyPath) -> Iterator[tuple[KeyPath, A
 
 
 class _Builder:
+    """Turns the labels in a matrix file into values."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.written = document.parse(MatrixFile)
@@ -92,11 +96,13 @@ class _Builder:
     def build(self) -> Matrix:
         written = self.written
         built_in = [axis for axis in DEFAULTS if axis in written.axes]
-        for axis in built_in + [axis for axis in written.axes if axis not in DEFAULTS]:
+        own = [axis for axis in written.axes if axis not in DEFAULTS]
+        for axis in built_in + own:
             self._add_axis(axis, written.axes[axis])
         excludes = [self._pattern(entry, ("exclude", index)) for index, entry in enumerate(written.exclude)]
         includes = [self._pattern(entry, ("include", index)) for index, entry in enumerate(written.include)]
-        if (size := math.prod(map(len, self.axes.values()))) > MAX_COMBINATIONS:
+        size = math.prod(map(len, self.axes.values()))
+        if size > MAX_COMBINATIONS:
             cause = (
                 f"the axes make {size:,} combinations; the limit is {MAX_COMBINATIONS:,}. Split the matrix."
             )
@@ -119,7 +125,7 @@ class _Builder:
         if not 0 < len(written) <= MAX_AXIS_VALUES:
             raise self._error(keys, f"an axis takes 1 to {MAX_AXIS_VALUES:,} values, not {len(written):,}.")
         if axis not in DEFAULTS and not any(settings.model_fields_set for settings in written.values()):
-            cause = f"'{axis}' is no built-in axis, and none of its values has settings of its own."
+            cause = f"'{axis}' is not a built-in axis, and none of its values has settings of its own."
             raise self._error(keys, f"{cause} {suggestion(axis, DEFAULTS)}")
         values = self.axes[axis] = {}
         for label, settings in written.items():
@@ -152,7 +158,7 @@ class _Builder:
                 raise self._error((*keys, key), f"'{key}' is not an axis of this matrix. {hint}")
             values[axis] = tuple(self._named_value(axis, label, (*keys, key, label)) for label in labels)
         if not values or not all(values.values()):
-            raise self._error(keys, f"this {keys[0]} names no axis value. Write, say, {{graph: eager}}.")
+            raise self._error(keys, f"this {keys[0]} names no axis value. Write one, as in {{graph: eager}}.")
         count = math.prod(map(len, values.values()))
         if keys[0] == "include" and count > MAX_INCLUDED:
             cause = f"this include lists {count:,} combinations; the limit is {MAX_INCLUDED:,}. Use a cover."

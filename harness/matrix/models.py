@@ -11,7 +11,7 @@ from harness.matrix.tasks import Task
 
 
 class Model(Limited):
-    """A fact left out is unknown, and rules out no combination."""
+    """One model of a catalog. A fact left out is unknown, and rules out no combination."""
 
     like: str = Field("", description="A model declared earlier, which gives all that this entry leaves out.")
     source: str = Field("", description="A hub id, or a folder (relative to the file that names it).")
@@ -40,6 +40,8 @@ class Model(Limited):
 
 
 class Catalog(Schema):
+    """A models.yaml file."""
+
     models: Named[Model] = {}
 
 

@@ -10,6 +10,8 @@ _PART = re.compile(r"(dp|tp|pp)([1-9][0-9]{0,3})|ep")
 
 @dataclass(frozen=True)
 class Parallel:
+    """The DP, TP and PP sizes of a case, and whether it spreads experts over ranks."""
+
     dp: int = 1
     tp: int = 1
     pp: int = 1
@@ -22,10 +24,13 @@ class Parallel:
     def __str__(self) -> str:
         sizes = {"dp": self.dp, "tp": self.tp, "pp": self.pp}
         parts = [f"{kind}{size}" for kind, size in sizes.items() if size > 1] or ["tp1"]
-        return "_".join(parts + ["ep"] * self.ep)
+        if self.ep:
+            parts.append("ep")
+        return "_".join(parts)
 
     @classmethod
     def parse(cls, text: str) -> "Parallel":
+        """Return the layout that a label names. Raises ValueError with the cause."""
         sizes: dict[str, int] = {}
         for part in re.split(r"[-_+x ]+", text.strip().lower()):
             match = _PART.fullmatch(part)

@@ -43,14 +43,15 @@ def _for_every_tier(written: Any) -> Any:
 
 
 def _read_axis(written: Any) -> Any:
-    """A lone label, a list of labels and a mapping of labels to settings, all as the last."""
+    """Return a mapping of labels to settings, from that, a list of labels or a single label."""
     if isinstance(written, dict):
         return written
     values: dict[str, Any] = {}
     for item in written if isinstance(written, list) else [written]:
         if not isinstance(item, str | dict):
             raise ValueError("expected one value or a list of values, none of them empty.")
-        for label, settings in (item if isinstance(item, dict) else {item: None}).items():
+        entries = item if isinstance(item, dict) else {item: None}
+        for label, settings in entries.items():
             if label in values:
                 raise key_error(label, f"'{label}' is listed twice. Keep one of them.")
             values[label] = settings

@@ -50,7 +50,7 @@ OWNED: dict[KeyPath, str] = {
 
 
 def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """A deep merge in which ``over`` wins, and its nulls take a setting away."""
+    """Return a deep merge in which ``over`` wins, and its nulls remove a setting."""
     merged = dict(base)
     for key, value in over.items():
         if value is None:
@@ -64,13 +64,14 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_options(written: Any) -> Any:
-    """Options in any spelling that `vllm serve` takes, under the one name that merging needs."""
+    """Return the options under one name each, from any spelling that `vllm serve` takes."""
     if not isinstance(written, dict):
         return written
     options: dict[str, Any] = {}
     for key, text in written.items():
         name, *nested = key.split(".")
-        name, value = fold(name).replace("_", "-"), _read_option_value(key, text)
+        name = fold(name).replace("_", "-")
+        value = _read_option_value(key, text)
         if name.startswith("no-") and isinstance(value, bool):
             name, value = name.removeprefix("no-"), not value
         if name in options and not (nested and isinstance(options[name], dict)):
@@ -109,7 +110,7 @@ class Settings(Schema):
     env: Annotated[dict[str, Scalar | None], BeforeValidator(_read_variables)] = {}
 
     def lookup(self, keys: KeyPath) -> Any:
-        """The value at a path such as ("serve", "dtype"), or `UNSET`."""
+        """Return the value at a path such as ("serve", "dtype"), or `UNSET`."""
         value: Any = {"serve": self.serve, "additional_config": self.additional_config, "env": self.env}
         for key in keys:
             if not isinstance(value, dict) or key not in value:
@@ -118,13 +119,17 @@ class Settings(Schema):
         return value
 
     def owned_keys(self) -> Iterator[tuple[KeyPath, str]]:
-        return ((keys, owner) for keys, owner in OWNED.items() if self.lookup(keys) is not UNSET)
+        """Yield each setting here that may not be set by hand, and what sets it."""
+        for keys, owner in OWNED.items():
+            if self.lookup(keys) is not UNSET:
+                yield keys, owner
 
 
 UNSET = object()
 
 
 def merge_all(sections: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Return the sections merged in order, so that the last wins."""
     merged: dict[str, Any] = {}
     for section in sections:
         if section:
@@ -222,10 +227,13 @@ def _meets(release: Version, bound: Specifier) -> bool:
 
 
 class Limited(Settings):
+    """Settings, with the releases and chips that they are for."""
+
     releases: Releases | None = Field(None, description='Releases of vllm-ascend: a list, or ">=0.13,<0.20".')
     socs: OneOrMany[Annotated[Soc, Lowered]] = []
 
     def rules_out(self, release: Version | None, soc: str | None) -> str | None:
+        """Return why these settings are not for this release and chip, or None if they are."""
         if self.releases and release and not in_range(release, self.releases):
             return f"is for releases {self.releases}, not {release}"
         if self.socs and soc and soc not in self.socs:

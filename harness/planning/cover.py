@@ -5,10 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+MAX_TUPLES = 300_000
+
 Row = tuple[int, ...]  # for each axis, the index of a value
+Partial = tuple[tuple[int, int], ...]  # (axis, value) pairs
 
 
 class Grid:
+    """Sets of rows as integers with one bit for each row, so that a million rows cost little."""
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes = tuple(sizes)
         total = math.prod(sizes)
@@ -16,36 +21,50 @@ class Grid:
         self.strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
         self.having: list[list[int]] = []  # [axis][value] -> the rows with that value
         for size, stride in zip(sizes, self.strides, strict=True):
-            first = int(("0" * stride * (size - 1) + "1" * stride) * (total // (size * stride)), 2)
+            period = "0" * stride * (size - 1) + "1" * stride
+            first = int(period * (total // len(period)), 2)
             self.having.append([first << value * stride for value in range(size)])
 
     def where(self, values: Iterable[tuple[int, int]]) -> int:
-        """The rows with all of these (axis, value) pairs."""
+        """Return the rows with all of these (axis, value) pairs."""
         rows = self.everything
         for axis, value in values:
             rows &= self.having[axis][value]
         return rows
 
     def any_of(self, axis: int, values: Iterable[int]) -> int:
+        """Return the rows with any of these values on one axis."""
         rows = 0
         for value in values:
             rows |= self.having[axis][value]
         return rows
 
+    def combinations(self, axes: Sequence[int]) -> Iterator[Partial]:
+        """Yield each way to choose one value on each of these axes."""
+        for values in itertools.product(*(range(self.sizes[axis]) for axis in axes)):
+            yield tuple(zip(axes, values, strict=True))
+
+    def set_of(self, rows: Iterable[Row]) -> int:
+        """Return the set of these rows."""
+        return sum(map(self.only, set(rows)))
+
     def only(self, row: Row) -> int:
+        """Return the set of one row."""
         return 1 << sum(value * stride for value, stride in zip(row, self.strides, strict=True))
 
     def rows(self, rows: int) -> Iterator[Row]:
+        """Yield the rows of a set, in order."""
         present = (bit == "1" for bit in reversed(f"{rows:b}"))
         return itertools.compress(itertools.product(*map(range, self.sizes)), present)
 
     def moved(self, rows: int, axis: int, source: int, target: int) -> int:
-        """The rows that have ``source`` on this axis, each with ``target`` in its place."""
+        """Return the rows that have ``source`` on this axis, each with ``target`` in its place."""
         stride = self.strides[axis]
-        return (rows & self.having[axis][source]) >> source * stride << target * stride
+        at_zero = (rows & self.having[axis][source]) >> (source * stride)
+        return at_zero << (target * stride)
 
     def first(self, rows: int, preference: Sequence[Sequence[int]]) -> Row:
-        """The row that takes the most preferred value on each axis in turn."""
+        """Return the row that takes the most preferred value on each axis in turn."""
         row = []
         for having, values in zip(self.having, preference, strict=True):
             row.append(next(value for value in values if rows & having[value]))
@@ -53,35 +72,31 @@ class Grid:
         return tuple(row)
 
 
-MAX_TUPLES = 300_000
-
-Partial = tuple[tuple[int, int], ...]  # (axis, value) pairs
-
-
 class TooManyTuples(Exception):
-    pass
+    """The cover would take too long to compute, and to run."""
 
 
 def cover(
     grid: Grid, valid: int, strength: int, given: Sequence[Row], preference: Sequence[Sequence[int]]
 ) -> list[Row]:
-    """The rows to add to ``given``. Where it makes no difference, a row takes the preferred values."""
+    """Return the rows to add to ``given``. Where it makes no difference, a row takes the preferred values."""
     if strength == 0:
         return []
-    live = [
-        [value for value in values if valid & grid.having[axis][value]]
-        for axis, values in enumerate(preference)
-    ]
-    if strength >= sum(len(values) > 1 for values in live):
+    live = []  # for each axis, the values that some valid row has
+    for axis, values in enumerate(preference):
+        live.append([value for value in values if valid & grid.having[axis][value]])
+    sizes = [len(values) for values in live if len(values) > 1]
+    if strength >= len(sizes):
         if valid.bit_count() > MAX_TUPLES:  # here each row is one tuple
             raise TooManyTuples
         return sorted(set(grid.rows(valid)) - set(given))
-    if _count_tuples([len(values) for values in live if len(values) > 1], strength) > MAX_TUPLES:
+    if _count_tuples(sizes, strength) > MAX_TUPLES:
         raise TooManyTuples
     return _Greedy(grid, valid, strength, live).rows(given)
 
 
 def _count_tuples(sizes: Sequence[int], strength: int) -> int:
+    """Return how many ways there are to choose ``strength`` axes, and one value of each."""
     counts = [1] + [0] * strength
     for size in sizes:
         counts = [1] + [shorter * size + count for shorter, count in itertools.pairwise(counts)]
@@ -92,15 +107,18 @@ class _Greedy:
     """Starts each row from the rarest tuple still missing, and fills it with what covers most."""
 
     def __init__(self, grid: Grid, valid: int, strength: int, live: list[list[int]]) -> None:
-        self.grid, self.valid, self.strength, self.live = grid, valid, strength, live
-        self.axes = sorted(
-            (a for a, values in enumerate(live) if len(values) > 1), key=lambda a: -len(live[a])
-        )
+        self.grid = grid
+        self.valid = valid
+        self.strength = strength
+        self.live = live
+        self.axes = [axis for axis, values in enumerate(live) if len(values) > 1]
+        self.axes.sort(key=lambda axis: -len(live[axis]))
         # A tuple's key is the sum of its values' codes: digits of one mixed-radix number.
-        self.codes = [
-            [(value + 1) * math.prod(size + 1 for size in grid.sizes[:axis]) for value in range(size)]
-            for axis, size in enumerate(grid.sizes)
-        ]
+        self.codes: list[list[int]] = []
+        unit = 1
+        for size in grid.sizes:
+            self.codes.append([(value + 1) * unit for value in range(size)])
+            unit *= size + 1
         self.times_covered: Counter[int] = Counter()
 
     def rows(self, given: Sequence[Row]) -> list[Row]:
@@ -114,7 +132,7 @@ class _Greedy:
         return sorted(row for row in rows if not self._drop_if_redundant(row))
 
     def _feasible(self, rows: int, partial: Partial, start: int) -> Iterator[tuple[int, Partial]]:
-        """Each tuple that some valid row holds, after the count of such rows."""
+        """Yield the count of valid rows that hold a tuple, and the tuple, for each that has any."""
         if len(partial) == self.strength:
             yield rows.bit_count(), partial
             return
@@ -125,16 +143,22 @@ class _Greedy:
                     yield from self._feasible(narrower, (*partial, (axis, value)), position + 1)
 
     def _complete(self, partial: Partial) -> Row:
-        chosen, rows = dict(partial), self.valid & self.grid.where(partial)
+        """Return a valid row that holds the tuple, and as many new tuples as it can."""
+        chosen = dict(partial)
+        rows = self.valid & self.grid.where(partial)
         covered = self.times_covered
-        for axis in (axis for axis in self.axes if axis not in chosen):
+        for axis in self.axes:
+            if axis in chosen:
+                continue
             taken = [self.codes[other][value] for other, value in chosen.items()]
             stems = list(map(sum, itertools.combinations(taken, self.strength - 1)))
-            repeats = {
-                v: sum(stem + self.codes[axis][v] in covered for stem in stems) for v in self.live[axis]
-            }
+            repeats = {}  # for each value, how many of the tuples that it would add are covered already
+            for value in self.live[axis]:
+                code = self.codes[axis][value]
+                repeats[value] = sum(stem + code in covered for stem in stems)
             having = self.grid.having[axis]
-            chosen[axis] = next(v for v in sorted(repeats, key=repeats.__getitem__) if rows & having[v])
+            best_first = sorted(repeats, key=repeats.__getitem__)
+            chosen[axis] = next(value for value in best_first if rows & having[value])
             rows &= having[chosen[axis]]
         return tuple(chosen.get(axis, values[0]) for axis, values in enumerate(self.live))
 

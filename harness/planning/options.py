@@ -55,13 +55,13 @@ ENGINE_OPTIONS = ("--backend", "--emulate", "--engine-python", "--release", "--s
 
 
 def declare(add_argument: Callable[..., object], *names: str) -> None:
-    """``add_argument`` is argparse's, or pytest's ``addoption``."""
+    """Add the named options with argparse's ``add_argument`` or pytest's ``addoption``."""
     for name in names:
         add_argument(name, **OPTIONS[name])
 
 
 def to_argv(arguments: argparse.Namespace, *options: str) -> list[str]:
-    """Those of the options that have a value, as words for another command."""
+    """Return the options that have a value, as arguments for another command."""
     words = []
     for option in options:
         value = getattr(arguments, option.removeprefix("--").replace("-", "_"))

@@ -16,6 +16,8 @@ from harness.planning.space import Omission, Space
 
 @dataclass(frozen=True)
 class Plan:
+    """The cases that a run takes, and the combinations that it leaves out."""
+
     cases: list[Case]  # by ID
     left_out: list[Omission]
 
@@ -27,18 +29,21 @@ class Planner:
         self.matrices = matrices
         self.backend = backend
         self.cards = cards
-        self._rules = rules = [*VLLM_RULES, *backend.rules(), Rule(("parallel",), self._too_wide)]
-        self.spaces = {m: Space(m, backend, rules) for m in matrices if m.backend == backend.name}
+        self._rules = [*VLLM_RULES, *backend.rules(), Rule(("parallel",), self._too_wide)]
+        self.spaces: dict[Matrix, Space] = {}
         self._matrices_by_ending: dict[str, list[Matrix]] = defaultdict(list)  # by an ID's last word
-        for matrix in self.spaces:
-            *_, last_axis = matrix.axes.values()
-            for ending in [matrix.name] if matrix.name else [value.id_part for value in last_axis]:
+        for matrix in matrices:
+            if matrix.backend != backend.name:
+                continue
+            self.spaces[matrix] = Space(matrix, backend, self._rules)
+            for ending in _id_endings(matrix):
                 self._matrices_by_ending[ending].append(matrix)
 
     def plan(self, tier: str, case_ids: Sequence[str] | None = None) -> Plan:
-        """The cases with these IDs, or else those that the tier's covers pick."""
+        """Return the cases with these IDs, or else those that the tier's covers pick."""
         if case_ids:
-            return Plan(list({case.id: case for case in map(self.case, case_ids)}.values()), [])
+            by_id = {case.id: case for case in map(self.case, case_ids)}
+            return Plan(list(by_id.values()), [])
         picked: list[Case] = []
         left_out: list[Omission] = []
         for space in self.spaces.values():
@@ -48,13 +53,14 @@ class Planner:
         distinct: dict[Hashable, Case] = {}
         for case in sorted(picked, key=_best_name_first):
             self._check_unique_id(case)
-            if (kept := distinct.setdefault(self._identity(case), case)).id != case.id:
+            kept = distinct.setdefault(self._identity(case), case)
+            if kept.id != case.id:
                 axes = {axis: [label] for axis, label in case.axes.items()}
                 left_out.append(Omission(f"the same launch and checks as {kept.id}", 1, axes))
         return Plan(sorted(distinct.values(), key=lambda case: case.id), _by_reason(left_out))
 
     def case(self, case_id: str) -> Case:
-        """Any valid point of a matrix, whether or not a cover picks it."""
+        """Return the case with this ID: any valid combination, whether or not a cover picks it."""
         wanted = "-".join(map(id_part, case_id.split("-")))  # so that a label can be typed in its own script
         found = [space.find(wanted) for space in self.spaces.values()]
         for case in found:
@@ -66,18 +72,20 @@ class Planner:
         raise HarnessError(f"no {self.backend.name} matrix has a case {case_id}. {self._hint(case_id)}")
 
     def vary(self, case: Case, labels: Mapping[str, str | int]) -> Case | None:
-        """The case with some axes changed, if that is valid."""
+        """Return the case with some axes changed, if that is valid."""
         return self.spaces[case.matrix].simplest({**case.axes, **labels}, or_refused=True)
 
     def simplest(self, case: Case) -> Case | None:
-        """The simplest valid case of this model in its matrix, unless that is the case itself."""
+        """Return the simplest valid case of this model in its matrix, unless it has the same launch."""
         simplest = self.spaces[case.matrix].simplest({"model": case.model_name})
-        return simplest if simplest and self._what_it_tests(simplest) != self._what_it_tests(case) else None
+        if simplest is None or self._what_it_tests(simplest) == self._what_it_tests(case):
+            return None
+        return simplest
 
     def plain(self, case: Case, graph: str) -> Case | None:
-        """The case's model and layout in this graph mode, with no `additional_config`, if that is valid.
+        """Return the case's model and layout in this graph mode, with no `additional_config`, if valid.
 
-        It need not be a point of any matrix.
+        It need not be a case of any matrix.
         """
         values = {axis: value for axis, value in case.values.items() if axis in ("model", "parallel")}
         values["graph"] = read_label("graph", graph, self.backend.name)
@@ -110,9 +118,12 @@ class Planner:
         return built_in, own, self._what_it_tests(case)
 
     def _check_unique_id(self, case: Case) -> None:
-        """Looks at every point of the other matrices, so that a clash does not wait for the weekly tier."""
-        for matrix in self._matrices_by_ending[case.id.removesuffix("-refused").rpartition("-")[2]]:
-            other = None if matrix is case.matrix else self.spaces[matrix].find(case.id)
+        """Refuse an ID that any combination of another matrix also has, whichever tier would pick it."""
+        ending = case.id.removesuffix("-refused").rpartition("-")[2]
+        for matrix in self._matrices_by_ending[ending]:
+            if matrix is case.matrix:
+                continue
+            other = self.spaces[matrix].find(case.id)
             if isinstance(other, Case) and self._identity(other) != self._identity(case):
                 raise InputError(
                     matrix.layer.place("axes"),
@@ -126,27 +137,37 @@ class Planner:
         having = [m for m in self.matrices if any(value.id_part == model for value in m.axes["model"])]
         if having and not any(matrix in self.spaces for matrix in having):
             return f"Its model is in {having[0].path}: add --backend {having[0].backend}."
-        respelt = (space.find(_respelt(case_id, matrix)) for matrix, space in self.spaces.items())
-        known = [case.id for case in (*respelt, *self.plan("pr").cases) if isinstance(case, Case)]
+        corrected = (space.find(_nearest_id(case_id, matrix)) for matrix, space in self.spaces.items())
+        known = [case.id for case in (*corrected, *self.plan("pr").cases) if isinstance(case, Case)]
         nearest = difflib.get_close_matches(case_id, known, n=1)
         return f"Did you mean {nearest[0]}?" if nearest else "`npu-matrix plan` lists the IDs."
 
 
-def _respelt(case_id: str, matrix: Matrix) -> str:
-    """The ID with each word changed to the nearest value of its axis."""
-    words = [
-        difflib.get_close_matches(word, [value.id_part for value in values], n=1, cutoff=0)[0]
-        for word, values in zip(case_id.split("-"), matrix.axes.values(), strict=False)
-    ]
-    return "-".join([*words, matrix.name] if matrix.name else words)
+def _id_endings(matrix: Matrix) -> list[str]:
+    """Return the words that the matrix's case IDs can end with."""
+    if matrix.name:
+        return [matrix.name]
+    *_, last_axis = matrix.axes.values()
+    return [value.id_part for value in last_axis]
+
+
+def _nearest_id(case_id: str, matrix: Matrix) -> str:
+    """Return the ID with each word changed to the nearest value of its axis."""
+    words = []
+    for word, values in zip(case_id.split("-"), matrix.axes.values(), strict=False):
+        words += difflib.get_close_matches(word, [value.id_part for value in values], n=1, cutoff=0)
+    if matrix.name:
+        words.append(matrix.name)
+    return "-".join(words)
 
 
 def _best_name_first(case: Case) -> tuple[int, int, str]:
-    """Of equal cases, keep the one whose ID says most about the built-in axes in the fewest letters."""
+    """Return a sort key. Of equal cases, the one with most built-in axes and the shortest ID is kept."""
     return -len(DEFAULTS.keys() & case.values), len(case.id), case.id
 
 
 def _by_reason(omissions: Sequence[Omission]) -> list[Omission]:
+    """Return one omission for each reason, the largest first."""
     counts: dict[str, int] = {}
     labels: dict[str, dict[str, list[str | int]]] = {}
     for omission in omissions:

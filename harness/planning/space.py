@@ -13,9 +13,13 @@ from harness.matrix.case import DEFAULTS, Case, Layer, Matrix, Pattern, Value
 from harness.matrix.settings import UNSET, merge_all
 from harness.planning.cover import MAX_TUPLES, Grid, Row, TooManyTuples, cover
 
+_Labels = tuple[tuple[str, str | int], ...]  # (axis, label) pairs
+
 
 @dataclass(frozen=True)
 class Omission:
+    """Combinations that a plan leaves out for one reason."""
+
     reason: str
     count: int
     axes: dict[str, list[str | int]]  # the values among what was left out
@@ -26,114 +30,151 @@ class _ExcludedRows:
     kind: Kind
     reason: str
     rows: int
-    duplicate_of: tuple[tuple[str, str | int], ...] = ()
+    duplicate_of: _Labels = ()
 
 
 class Space:
+    """All combinations of one matrix, for the planner. A set of rows is an integer: see `Grid`."""
+
     def __init__(self, matrix: Matrix, backend: Backend, rules: Sequence[Rule]) -> None:
         self.matrix = matrix
         self._axes = list(matrix.axes.values())
         self._position = {axis: position for position, axis in enumerate(matrix.axes)}
-        self._grid = grid = Grid([len(values) for values in self._axes])
+        self._grid = Grid([len(values) for values in self._axes])
         self._preference = [_simplest_first(axis, values) for axis, values in matrix.axes.items()]
-        self._excluded = [found for rule in rules for found in _excluded_by_rule(matrix, grid, rule)]
-        self._excluded[:0] = _excluded_by_limits(matrix, grid, backend)
+        self._excluded = list(_excluded_by_limits(matrix, self._grid, backend))
+        for rule in rules:
+            self._excluded += _excluded_by_rule(matrix, self._grid, rule)
         self._reasons: list[tuple[str, int]] = []  # each row is under the first reason that applies
 
-        self._valid = self._matching({a: [v for v in vs if v.covered] for a, vs in matrix.axes.items()})
+        self._listed: dict[str, list[Value]] = {}  # without the values that only an include names
+        for axis, values in matrix.axes.items():
+            self._listed[axis] = [value for value in values if value.covered]
+        self._valid = self._matching(self._listed)  # what a cover may pick
         self._leave_out_all(Kind.INVALID)
         for exclude in matrix.excludes:
             self._leave_out(exclude.why or f"excluded at {exclude.place}", self._matching(exclude.values))
         self._leave_out_all(Kind.UNSUPPORTED)
-        self._runnable = self._valid
+        self._runnable = self._valid  # what --case may name
         self._leave_out_all(Kind.EXPECTED_ERROR)
         self._refused = self._rows_of(Kind.EXPECTED_ERROR)
         self._leave_out_duplicates()
+
         self._unmet_includes = 0
-        self._included = [row for include in matrix.includes for row in self._include(include)]
-        for row in self._included:
-            self._runnable |= grid.only(row)
+        self._included: list[Row] = []
+        for include in matrix.includes:
+            self._included += self._include(include)
+        self._runnable |= self._grid.set_of(self._included)
 
     def pick(self, tier: str) -> tuple[list[Case], list[Omission]]:
+        """Return the tier's cases, and what is left out."""
         if tier not in self.matrix.cover:
             return [], []
+        strength = self.matrix.cover[tier]
         given = [row for row in self._included if not self._grid.only(row) & self._refused]
         try:
-            covering = cover(self._grid, self._valid, self.matrix.cover[tier], given, self._preference)
+            covering = cover(self._grid, self._valid, strength, given, self._preference)
         except TooManyTuples:
             cause = f"this cover has over {MAX_TUPLES:,} tuples to hold. Lower it, or split the matrix."
             raise InputError(self.matrix.layer.place("cover", tier), cause, tier) from None
-        pinned = dict.fromkeys([*self._included, *(self._refusals() if self.matrix.cover[tier] else ())])
-        wanted = ~sum(map(self._grid.only, pinned)) if self.matrix.cover[tier] else self._unmet_includes
-        omissions = [self._omission(reason, rows & wanted) for reason, rows in self._reasons]
-        cases = [*map(self._case, pinned), *(Case(self.matrix, self._values(row)) for row in covering)]
-        return cases, [omission for omission in omissions if omission.count]
+        pinned = list(self._included)
+        wanted = self._unmet_includes
+        if strength:
+            pinned += self._refusals()
+            wanted = ~self._grid.set_of(pinned)
+        cases = [self._case(row) for row in dict.fromkeys(pinned)]
+        cases += [Case(self.matrix, self._values(row)) for row in covering]
+        omissions = [self._omission(reason, rows & wanted) for reason, rows in self._reasons if rows & wanted]
+        return cases, omissions
 
     def find(self, case_id: str) -> Case | str | None:
-        """The case with this ID, or why it is left out, or None if it is no point of this matrix."""
-        parts = case_id.split("-")
-        tail = [word for word in parts[len(self._axes) :] if word != "refused"]
-        if len(parts) < len(self._axes) or tail != ([self.matrix.name] if self.matrix.name else []):
+        """Return the case with this ID, or why it is left out, or None if this matrix has no such ID."""
+        row = self._row_of(case_id)
+        if row is None:
             return None
-        row = []
-        for id_part, values in zip(parts, self._axes, strict=False):
-            row += [index for index, value in enumerate(values) if value.id_part == id_part]
-        if len(row) < len(self._axes):
-            return None
-        if not (only := self._grid.only(tuple(row))) & self._runnable:
+        only = self._grid.only(row)
+        if not only & self._runnable:
             return next((reason for reason, rows in self._reasons if rows & only), None)
-        case = self._case(tuple(row))
-        return case if case.id == case_id else f"its ID on this release is {case.id}"
+        case = self._case(row)
+        if case.id != case_id:
+            return f"its ID on this release is {case.id}"
+        return case
 
     def simplest(self, labels: Mapping[str, str | int], *, or_refused: bool = False) -> Case | None:
-        """The simplest runnable case with these labels."""
-        named = {a: [v for v in self.matrix.axes[a] if v.label == label] for a, label in labels.items()}
-        rows = self._matching(named) & self._runnable & (-1 if or_refused else ~self._refused)
-        return self._case(self._grid.first(rows, self._preference)) if rows else None
+        """Return the simplest runnable case with these labels, if there is one."""
+        named = {}
+        for axis, label in labels.items():
+            named[axis] = [value for value in self.matrix.axes[axis] if value.label == label]
+        rows = self._matching(named) & self._runnable
+        if not or_refused:
+            rows &= ~self._refused
+        if not rows:
+            return None
+        return self._case(self._grid.first(rows, self._preference))
 
     def impossible_pairs(self) -> Iterator[tuple[str, str | int, str, str | int, str]]:
-        """Each pair of values that no case can have, with the commonest reason."""
-        values = [
-            (axis, value.label, rows)
-            for (axis, values), having in zip(self.matrix.axes.items(), self._grid.having, strict=True)
-            for value, rows in zip(values, having, strict=True)
-        ]
-        possible = self._valid | sum(map(self._grid.only, set(self._included))) & ~self._refused
-        for (axis, label, these), (other, other_label, those) in itertools.combinations(values, 2):
-            if axis != other and not (both := these & those) & possible:
-                counts = {
-                    reason: count for reason, rows in self._reasons if (count := (rows & both).bit_count())
-                }
-                reason = max(counts, key=counts.__getitem__, default="only an include names this value")
-                yield axis, label, other, other_label, reason
+        """Yield each pair of values that no case can have, with the most common reason."""
+        possible = self._valid | (self._grid.set_of(self._included) & ~self._refused)
+        values = _rows_by_value(self.matrix, self._grid)
+        for (axis, value, these), (other_axis, other, those) in itertools.combinations(values, 2):
+            both = these & those
+            if axis == other_axis or both & possible:
+                continue
+            counts = {reason: (rows & both).bit_count() for reason, rows in self._reasons if rows & both}
+            reason = max(counts, key=counts.__getitem__, default="only an include names this value")
+            yield axis, value.label, other_axis, other.label, reason
+
+    def _row_of(self, case_id: str) -> Row | None:
+        parts = case_id.split("-")
+        ending = [part for part in parts[len(self._axes) :] if part != "refused"]
+        if len(parts) < len(self._axes) or ending != self.matrix.name.split():
+            return None
+        row = []
+        for part, values in zip(parts, self._axes, strict=False):
+            known = [value.id_part for value in values]
+            if part not in known:
+                return None
+            row.append(known.index(part))
+        return tuple(row)
 
     def _include(self, include: Pattern) -> Iterator[Row]:
-        """For each combination that it lists, the simplest row that can run."""
-        invalid, unsupported = self._rows_of(Kind.INVALID), self._rows_of(Kind.UNSUPPORTED)
-        covered = {a: [v for v in values if v.covered] for a, values in self.matrix.axes.items()}
+        """Yield the simplest runnable row for each combination that the include lists."""
+        invalid = self._rows_of(Kind.INVALID)
+        unsupported = self._rows_of(Kind.UNSUPPORTED)
         for values in itertools.product(*include.values.values()):
-            rows = self._matching(covered | {a: [v] for a, v in zip(include.values, values, strict=True)})
+            named = {axis: [value] for axis, value in zip(include.values, values, strict=True)}
+            rows = self._matching(self._listed | named)
             if not rows & ~invalid:
                 reason = self._first_reason(Kind.INVALID, rows)
-                raise InputError(
-                    include.place, f"this include could never work: {reason}. Change or remove it."
-                )
-            if possible := rows & ~invalid & ~unsupported:
-                best = possible & self._valid or possible & self._runnable or possible & ~self._refused
-                yield self._grid.first(best or possible, self._preference)
+                cause = f"this include could never work: {reason}. Change or remove it."
+                raise InputError(include.place, cause)
+            rows &= ~invalid
+            if rows & ~unsupported:
+                yield self._best_of(rows & ~unsupported)
             else:
-                only = self._grid.only(self._grid.first(rows & ~invalid, self._preference))
-                self._unmet_includes |= only
-                if not any(only & known for _, known in self._reasons):
-                    self._reasons.append((self._first_reason(Kind.UNSUPPORTED, only), only))
+                self._leave_out_include(self._grid.first(rows, self._preference))
+
+    def _best_of(self, rows: int) -> Row:
+        for preferred in (self._valid, self._runnable, ~self._refused):
+            if rows & preferred:
+                return self._grid.first(rows & preferred, self._preference)
+        return self._grid.first(rows, self._preference)
+
+    def _leave_out_include(self, row: Row) -> None:
+        only = self._grid.only(row)
+        self._unmet_includes |= only
+        if not any(only & rows for _, rows in self._reasons):
+            self._reasons.append((self._first_reason(Kind.UNSUPPORTED, only), only))
 
     def _refusals(self) -> Iterator[Row]:
-        """One row for each model and NZ mode that the engine must refuse, unless an include is one."""
-        axes = [self._position[axis] for axis in ("model", "nz") if axis in self._position]
-        included = sum(map(self._grid.only, set(self._included)))
+        """Yield one row for each model and NZ mode that the engine must refuse, unless an include is one."""
         refused = self._refused & self._runnable
-        for values in itertools.product(*(range(self._grid.sizes[axis]) for axis in axes)) if refused else ():
-            rows = refused & self._grid.where(zip(axes, values, strict=True))
+        if not refused:
+            return
+        included = self._grid.set_of(self._included)
+        positions = [self._position[axis] for axis in ("model", "nz") if axis in self._position]
+        for values in self._grid.combinations(positions):
+            rows = refused & self._grid.where(values)
             if rows and not rows & included:
                 yield self._grid.first(rows, self._preference)
 
@@ -185,26 +226,31 @@ class Space:
         return rows
 
     def _omission(self, reason: str, rows: int) -> Omission:
-        axes = {
-            axis: [value.label for value, these in zip(values, having, strict=True) if rows & these]
-            for (axis, values), having in zip(self.matrix.axes.items(), self._grid.having, strict=True)
-        }
+        axes: dict[str, list[str | int]] = {}
+        for axis, value, having in _rows_by_value(self.matrix, self._grid):
+            if rows & having:
+                axes.setdefault(axis, []).append(value.label)
         return Omission(reason, rows.bit_count(), axes)
 
     def _values(self, row: Row) -> dict[str, Value]:
         return {axis: values[i] for (axis, values), i in zip(self.matrix.axes.items(), row, strict=True)}
 
     def _case(self, row: Row) -> Case:
-        return Case(
-            self.matrix, self._values(row), "refusal" if self._grid.only(row) & self._refused else "pass"
-        )
+        if self._grid.only(row) & self._refused:
+            return Case(self.matrix, self._values(row), "refusal")
+        return Case(self.matrix, self._values(row))
+
+
+def _rows_by_value(matrix: Matrix, grid: Grid) -> Iterator[tuple[str, Value, int]]:
+    """Yield each axis, each of its values, and the rows that have the value."""
+    for (axis, values), having in zip(matrix.axes.items(), grid.having, strict=True):
+        for value, rows in zip(values, having, strict=True):
+            yield axis, value, rows
 
 
 def _has_settings(value: Value) -> bool:
-    return any(
-        layer.settings.serve or layer.settings.additional_config or layer.settings.env
-        for layer in value.layers
-    )
+    written = (layer.settings for layer in value.layers)
+    return any(settings.serve or settings.additional_config or settings.env for settings in written)
 
 
 def _simplest_first(axis: str, values: Sequence[Value]) -> list[int]:
@@ -224,45 +270,50 @@ def _simplest_first(axis: str, values: Sequence[Value]) -> list[int]:
 
 
 def _excluded_by_limits(matrix: Matrix, grid: Grid, backend: Backend) -> Iterator[_ExcludedRows]:
+    """Yield the rows that `releases:` or `socs:` keeps from this backend."""
     if limit := matrix.layer.settings.rules_out(backend.release, backend.soc):
         yield _ExcludedRows(Kind.UNSUPPORTED, f"{matrix.path.name} {limit}", grid.everything)
-    for (axis, values), having in zip(matrix.axes.items(), grid.having, strict=True):
-        for value, rows in zip(values, having, strict=True):
-            for layer in value.layers:
-                if limit := layer.settings.rules_out(backend.release, backend.soc):
-                    yield _ExcludedRows(Kind.UNSUPPORTED, f"{axis} {value.label} {limit}", rows)
+    for axis, value, rows in _rows_by_value(matrix, grid):
+        for layer in value.layers:
+            if limit := layer.settings.rules_out(backend.release, backend.soc):
+                yield _ExcludedRows(Kind.UNSUPPORTED, f"{axis} {value.label} {limit}", rows)
 
 
 def _excluded_by_rule(matrix: Matrix, grid: Grid, rule: Rule) -> Iterator[_ExcludedRows]:
-    read = [
-        (position, axis)
-        for position, (axis, values) in enumerate(matrix.axes.items())
-        if any(_is_read(axis, values, what) for what in rule.reads)
-    ]
-    positions = [position for position, _ in read]
-    rows: dict[tuple[Kind, str, tuple[tuple[str, str | int], ...]], int] = defaultdict(int)
-    for indices in itertools.product(*(range(grid.sizes[position]) for position in positions)):
-        values = {axis: matrix.axes[axis][index] for (_, axis), index in zip(read, indices, strict=True)}
-        if exclusion := rule.check(*(_argument(matrix.layer, values, what) for what in rule.reads)):
+    """Yield the rows that a rule excludes. It is called once for each combination of the axes it reads."""
+    names = list(matrix.axes)
+    positions = []
+    for position, (axis, axis_values) in enumerate(matrix.axes.items()):
+        if any(_is_read(axis, axis_values, what) for what in rule.reads):
+            positions.append(position)
+    excluded: dict[tuple[Kind, str, _Labels], int] = defaultdict(int)
+    for combination in grid.combinations(positions):
+        values = {names[position]: matrix.axes[names[position]][index] for position, index in combination}
+        arguments = [_argument(matrix.layer, values, what) for what in rule.reads]
+        if exclusion := rule.check(*arguments):
             key = exclusion.kind, exclusion.reason, tuple(exclusion.duplicate_of.items())
-            rows[key] |= grid.where(zip(positions, indices, strict=True))
-    return (
-        _ExcludedRows(kind, reason, found, duplicate_of)
-        for (kind, reason, duplicate_of), found in rows.items()
-    )
+            excluded[key] |= grid.where(combination)
+    for (kind, reason, duplicate_of), rows in excluded.items():
+        yield _ExcludedRows(kind, reason, rows, duplicate_of)
 
 
 def _is_read(axis: str, values: Sequence[Value], what: str | tuple[str, ...]) -> bool:
+    """Return whether the axis can change this argument of a rule."""
     if isinstance(what, str):
         return what == axis
     return any(layer.settings.lookup(what[:2]) is not UNSET for value in values for layer in value.layers)
 
 
 def _argument(base: Layer, values: dict[str, Value], what: str | tuple[str, ...]) -> Any:
+    """Return one argument of a rule: an axis's value, or a setting after all layers are merged."""
     if isinstance(what, str):
         return values[what].parsed if what in values else DEFAULTS[what]
-    layers = [base, *(layer for value in values.values() for layer in value.layers)]
+    layers = [base]
+    for value in values.values():
+        layers += value.layers
     setting: Any = merge_all(layer.settings.lookup(what[:1]) for layer in layers)
     for key in what[1:]:
-        setting = setting.get(key) if isinstance(setting, dict) else None
+        if not isinstance(setting, dict):
+            return None
+        setting = setting.get(key)
     return setting

@@ -22,27 +22,28 @@ _PACKAGES = ("vllm_ascend", "vllm", "torch", "torch_npu")
 
 
 def examine(options: Options) -> Diagnosis:
+    """Return what this host has, and what would stop a run."""
     diagnosis = Diagnosis("ascend", options.soc)
     installation = None
-    with diagnosis.carrying_on():
+    with diagnosis.catch_problem():
         _examine_devices(diagnosis)
-    with diagnosis.carrying_on():
+    with diagnosis.catch_problem():
         installation = _examine_installation(diagnosis, options)
-    with diagnosis.carrying_on():
+    with diagnosis.catch_problem():
         if release := find_release(options.release, installation):
             _examine_release(diagnosis, release)
     _examine_cann(diagnosis)
     if installation:
         _compare_versions(diagnosis, installation)
         if {"torch", "torch_npu"} <= installation.folders.keys():
-            with diagnosis.carrying_on():
+            with diagnosis.catch_problem():
                 check_torch_npu(installation.python)
     return diagnosis
 
 
 def _examine_devices(diagnosis: Diagnosis) -> None:
     devices = usable = npu_smi.read_devices()
-    with diagnosis.carrying_on():
+    with diagnosis.catch_problem():
         usable = npu_smi.visible(devices)
     diagnosis.devices = [device.card for device in usable]
     diagnosis.soc = diagnosis.soc or devices[0].soc
@@ -89,7 +90,9 @@ def _examine_release(diagnosis: Diagnosis, release: Release) -> None:
         raise HarnessError(f"{NO_PROMPT_LOGPROBS.format(release=release)}. Install that or a later release.")
     diagnosis.graphs = release.graphs
     if diagnosis.soc == "310p":
-        diagnosis.graphs = ["eager", *["acl_decode"] * release.has("310p_acl_decode")]
+        diagnosis.graphs = ["eager"]
+        if release.has("310p_acl_decode"):
+            diagnosis.graphs.append("acl_decode")
         diagnosis.max_sleep_level = 0  # its weights are always NZ, with which the engine refuses to wake
     if not release.stack:
         diagnosis.notes.append(f"Which versions go with vllm-ascend {release} is unknown: see its README.")
@@ -114,11 +117,13 @@ def _compare_versions(diagnosis: Diagnosis, installation: Installation) -> None:
         elif found and expected and _numbers(found) != _numbers(expected):
             # A development build is named after the last tag behind it, so its number proves little.
             doubtful = "dev" in found + (diagnosis.versions["vllm_ascend"] or "")
-            (diagnosis.notes if doubtful else diagnosis.problems).append(
-                f"{name} {found} does not go with vllm-ascend {diagnosis.release}. {remedy}"
-            )
+            message = f"{name} {found} does not go with vllm-ascend {diagnosis.release}. {remedy}"
+            if doubtful:
+                diagnosis.notes.append(message)
+            else:
+                diagnosis.problems.append(message)
 
 
 def _numbers(version: str) -> list[str]:
-    """2.10.0.post4 and 2.10.0+cpu both give 2, 10, 0."""
+    """Return the first three numbers, which 2.10.0.post4 and 2.10.0+cpu share."""
     return re.findall(r"\d+", version)[:3]

@@ -44,13 +44,15 @@ answer = {spec.name: [spec.origin, version(spec.name)] for spec in specs if spec
 
 @dataclass(frozen=True)
 class Installation:
+    """An interpreter, and the packages of the Ascend stack that it has."""
+
     python: Path
     folders: dict[str, Path]  # by import name, for those of the stack's packages that it has
     versions: dict[str, str]
 
 
 def ask(python: Path, code: str, *arguments: str, seconds: float) -> Any:
-    """Runs code in that interpreter, and gives the value that it leaves in `answer`."""
+    """Run code in that interpreter, and return the value that it leaves in `answer`."""
     program = f"import json, sys\n{code}\nprint('\\nanswer:', json.dumps(answer))"
     try:
         # From the root, so that a checkout in the working directory is not taken for the package.
@@ -80,7 +82,7 @@ def installation_of(python: Path) -> Installation:
 
 
 def find_installation(given: Path | None) -> Installation | None:
-    """In the given interpreter; or else in this one, or the one behind `vllm` on PATH."""
+    """Return vllm-ascend's installation: in the given interpreter, else in this or `vllm`'s on PATH."""
     pythons = [given] if given else [_this_python(), _python_behind_vllm()]
     found = (installation_of(python) for python in pythons if python)
     return next((installation for installation in found if "vllm_ascend" in installation.folders), None)
@@ -121,7 +123,7 @@ def _needs_nnal(plugin: Path) -> bool:
 
 
 def find_release(given: str | None, installation: Installation | None) -> Release | None:
-    """``given`` is --release: a version, a checkout, or the package folder in one."""
+    """Return the release that --release names (a version or a checkout), or else the installed one."""
     if given and (folder := Path(given).expanduser()).is_dir():
         plugin = next((p for p in (folder / "vllm_ascend", folder) if (p / "platform.py").is_file()), None)
         if plugin is None:
@@ -140,7 +142,7 @@ def find_release(given: str | None, installation: Installation | None) -> Releas
 
 
 def cann_version() -> str | None:
-    """Of the toolkit whose set_env.sh was sourced, else of the one in the default place."""
+    """Return the version of the toolkit whose set_env.sh was sourced, else of the default one."""
     home = Path(os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")
     for file in home.glob("*-linux/ascend_toolkit_install.info"):
         if found := re.search(r"^version=(\S+)", file.read_text(errors="replace"), re.MULTILINE):
@@ -160,11 +162,13 @@ def _python_behind_vllm() -> Path | None:
     # The first line names it, or the second where pip found the path too long for a first line.
     named = re.search(r"""(?:^#!|^'''exec' ["']?)(/[^"'\n]*/python[\d.]*)""", head, re.MULTILINE)
     beside = Path(script).resolve().with_name("python")
-    return next((python for python in (named and Path(named[1]), beside) if python and python.exists()), None)
+    if named and Path(named[1]).exists():
+        return Path(named[1])
+    return beside if beside.exists() else None
 
 
 def _version_of_checkout(plugin: Path) -> str:
-    """Only a tree that has been built, or came as a source distribution, says."""
+    """Return the version of a tree that was built or came as a source distribution, else an empty one."""
     file = plugin / "_version.py"
     found = file.is_file() and re.search(r"""__version__ =.*['"](.+)['"]""", file.read_text("utf-8"))
     return found[1] if found else ""

@@ -62,13 +62,13 @@ class Device:
 
 
 def read_host() -> Host:
-    """The chip, and the cards that this process may use."""
+    """Return the chip, and the cards that this process may use."""
     devices = visible(read_devices())
     return Host(devices[0].soc, [device.card for device in devices])
 
 
 def read_devices() -> list[Device]:
-    """Every device, by logical id. There is at least one."""
+    """Return every device, by logical id. There is at least one."""
     tool = shutil.which("npu-smi")
     if not tool:
         raise HarnessError(
@@ -90,7 +90,7 @@ def read_devices() -> list[Device]:
 
 
 def visible(devices: list[Device]) -> list[Device]:
-    """Those that an inherited ASCEND_RT_VISIBLE_DEVICES allows. Each server is given a part of them."""
+    """Return the devices that an inherited ASCEND_RT_VISIBLE_DEVICES allows."""
     if VISIBLE not in os.environ:
         return devices
     allowed = {word.strip() for word in os.environ[VISIBLE].split(",")} - {""}
@@ -105,7 +105,8 @@ def visible(devices: list[Device]) -> list[Device]:
 
 def _device(logical_id: int, chip: Chip, row: re.Match[str], has_process: bool) -> Device:
     # The last pair is HBM, or on 310P the only memory. A device that has dropped off shows none.
-    used, total = map(int, [(0, 0), *_USAGE.findall(row["rest"])][-1])
+    usages = _USAGE.findall(row["rest"]) or [(0, 0)]
+    used, total = map(int, usages[-1])
     healthy = row["health"].upper() in _USABLE and total > 0
     busy = has_process or used > max(_MOST_IDLE_MB, _MOST_IDLE_SHARE * total)
     card = Card(logical_id, f"npu{chip[0]}-chip{chip[1]}", total, used, busy, healthy)
@@ -114,10 +115,12 @@ def _device(logical_id: int, chip: Chip, row: re.Match[str], has_process: bool) 
 
 @cache
 def _logical_ids(tool: str, chips: tuple[Chip, ...]) -> dict[Chip, int]:
-    """The runtime numbers only the devices that a container was given; the NPU column is the host's."""
+    """Return each chip's logical id. These count only a container's devices, unlike the NPU column."""
     mapping = _MAPPING.findall(_run(tool, "info", "-m"))
     mapped = {(int(npu), int(chip)): int(logical) for npu, chip, logical in mapping}
-    return mapped if mapped.keys() >= set(chips) else {chip: index for index, chip in enumerate(chips)}
+    if mapped.keys() >= set(chips):
+        return mapped
+    return {chip: index for index, chip in enumerate(chips)}
 
 
 def _run(*command: str) -> str:

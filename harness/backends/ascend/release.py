@@ -1,4 +1,4 @@
-"""What a release of vllm-ascend can do, told from its code where that is at hand."""
+"""What a release of vllm-ascend can do, read from its source if that is available."""
 
 import re
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ CUDAGRAPH_MODES = {
 
 
 class Feature(Schema):
+    """One way in which releases differ, and how to find it in their source."""
+
     says: str
     releases: str
     source: str
@@ -30,14 +32,19 @@ class Feature(Schema):
     lacks: str = ""
 
     def holds(self, version: Version, packages: dict[str, Path | None]) -> bool:
+        """Return whether a release has this feature: by its source if that is given, else by its version."""
         package, _, files = self.source.partition("/")
-        if (folder := packages.get(package)) is None:
+        folder = packages.get(package)
+        if folder is None:
             return in_range(version, self.releases)
         pattern = re.compile((self.has or self.lacks).encode())
-        return any(pattern.search(file.read_bytes()) for file in folder.glob(files)) == bool(self.has)
+        found = any(pattern.search(file.read_bytes()) for file in folder.glob(files))
+        return found == bool(self.has)
 
 
 class ReleaseData(Schema):
+    """The contents of releases.yaml."""
+
     oldest: str
     assumed: dict[str, str]
     features: dict[str, Feature]
@@ -54,10 +61,12 @@ def release_data() -> ReleaseData:
 
 @dataclass(frozen=True)
 class Release:
+    """One version or build of vllm-ascend, and its features."""
+
     version: Version  # for a development tree, the release that it behaves like
     features: frozenset[str]
     reported: str  # what it calls itself
-    plugin: Path | None = None  # the vllm_ascend and vllm package folders, if at hand
+    plugin: Path | None = None  # the vllm_ascend and vllm package folders, if available
     vllm: Path | None = None
 
     def __str__(self) -> str:
@@ -70,13 +79,15 @@ class Release:
 
     @property
     def stack(self) -> dict[str, str]:
-        """The versions of vllm, torch, torch_npu and cann that go with it, if known."""
-        stacks = release_data().stacks.items()
-        return next((stack for name, stack in stacks if Version(name).release == self.version.release), {})
+        """Return the versions of vllm, torch, torch_npu and cann that go with it, if known."""
+        for name, stack in release_data().stacks.items():
+            if Version(name).release == self.version.release:
+                return stack
+        return {}
 
     @property
     def graphs(self) -> list[str]:
-        """The values of the graph axis that it runs as they are labelled."""
+        """Return the values of the graph axis that it runs as they are labelled."""
         return [graph for graph in CUDAGRAPH_MODES if graph not in release_data().features or self.has(graph)]
 
     @property
@@ -89,6 +100,7 @@ class Release:
 
 
 def named_release(name: str) -> Release:
+    """Return the release with this version number."""
     try:
         version = Version(name)
     except InvalidVersion:
@@ -99,6 +111,7 @@ def named_release(name: str) -> Release:
 
 
 def release_of_tree(plugin: Path, reported: str, vllm: Path | None = None, vllm_version: str = "") -> Release:
+    """Return the release whose `vllm_ascend` package is the folder ``plugin``."""
     version = _version(reported)
     if version.is_devrelease or version.local or not any(version.release):
         version = _most_alike(plugin, version, _version(vllm_version))
@@ -106,7 +119,7 @@ def release_of_tree(plugin: Path, reported: str, vllm: Path | None = None, vllm_
 
 
 def _most_alike(plugin: Path, reported: Version, vllm: Version) -> Version:
-    """A development build is named after the last tag behind it, which can be many releases back."""
+    """Return the release most like a development build, whose own number can be many releases too old."""
     found = _features(reported, plugin, None)
     if not found & {"nz_variable", "nz_key"}:  # older than any release that is described
         return reported

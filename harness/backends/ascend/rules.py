@@ -27,6 +27,8 @@ def _unsupported(reason: str) -> Exclusion:
 
 @dataclass(frozen=True)
 class AscendRules:
+    """The planner's rules for one release, chip and host."""
+
     release: Release
     soc: str
     memory_mb: int
@@ -65,7 +67,9 @@ class AscendRules:
             return _unsupported(f"vllm-ascend {release} has no {model.quantization.upper()} on 310P")
         if graph not in (None, "eager") and not (graph == "acl_decode" and release.has("310p_acl_decode")):
             return _unsupported(f"vllm-ascend {release} has no graph {graph} on 310P")
-        return _unsupported("310P keeps its weights in NZ, which waking does not support") if sleep else None
+        if sleep:
+            return _unsupported("310P keeps its weights in NZ, which waking does not support")
+        return None
 
     def _graph(self, model: Model, graph: str | None) -> Exclusion | None:
         if graph and graph not in self.release.graphs:
@@ -81,11 +85,9 @@ class AscendRules:
 
     def _ge_stages(self, graph: str | None, parallel: Parallel) -> Exclusion | None:
         # Its runner looks up layer 0's attention metadata, which only the first stage has.
-        return (
-            _unsupported("GE fails past the first pipeline stage")
-            if graph == "ge" and parallel.pp > 1
-            else None
-        )
+        if graph == "ge" and parallel.pp > 1:
+            return _unsupported("GE fails past the first pipeline stage")
+        return None
 
     def _ge_experts(
         self, model: Model, graph: str | None, parallel: Parallel, allgather: str | None
@@ -125,8 +127,9 @@ class AscendRules:
         return None
 
     def _executor(self, executor: str | None) -> Exclusion | None:
-        missing = executor == "ray" and not self.has_ray
-        return _unsupported("Ray is not installed in the engine's environment") if missing else None
+        if executor == "ray" and not self.has_ray:
+            return _unsupported("Ray is not installed in the engine's environment")
+        return None
 
     def _nz(self, model: Model, nz: int | None, dtype: str | None) -> Exclusion | None:
         if nz is None:
@@ -138,10 +141,9 @@ class AscendRules:
             forced = converts(dtype, 0, self.release, self.soc)
             return _unsupported("310P converts weights to NZ whatever the mode") if forced else None
         dtypes = (dtype, "int8") if model.quantization else (dtype,)
-        layouts = [
-            [converts(each, mode, self.release, self.soc) for each in dtypes] for mode in range(nz + 1)
-        ]
-        if layouts[nz] == layouts[nz - 1]:
+        converted = [converts(each, nz, self.release, self.soc) for each in dtypes]
+        converted_below = [converts(each, nz - 1, self.release, self.soc) for each in dtypes]
+        if converted == converted_below:
             reason = f"NZ {nz} converts the same {'/'.join(dtypes)} weights as NZ {nz - 1}"
             return Exclusion(Kind.DUPLICATE, reason, {"nz": nz - 1})
         return None

@@ -1,4 +1,4 @@
-"""Lints against vllm-ascend and its vLLM: from their source where it is at hand, else from a snapshot."""
+"""Lints against vllm-ascend and its vLLM: from their source if it is available, else from a snapshot."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +39,7 @@ _SYNONYMS = """
 def lint_ascend(
     layers: Sequence[Layer], release: Version, plugin: Path | None, vllm: Path | None
 ) -> dict[Layer, list[Finding]]:
-    """``plugin`` and ``vllm`` are the folders of the two packages, if they are installed or checked out."""
+    """Return each layer's findings. ``plugin`` and ``vllm`` are the packages' folders, if available."""
     known = _plugin_settings(release, plugin) | _vllm_settings(release, vllm)
     synonyms = [[_keys(name) for name in line.split()] for line in _SYNONYMS.splitlines()]
     return Linter(f"vllm-ascend {release}", known, synonyms, shipped().read_by()).lint(layers)

@@ -20,7 +20,7 @@ Classes = dict[str, ast.ClassDef]
 
 
 def config_keys(sources: dict[Path, bytes]) -> set[Keys]:
-    """Paths such as ("additional_config", "eplb_config", "dynamic_eplb")."""
+    """Return paths such as ("additional_config", "eplb_config", "dynamic_eplb")."""
     modules = [_Module(ast.parse(text, file)) for file, text in sources.items()]
     classes = next((module.classes for module in modules if ROOT_CLASS in module.classes), {})
     read = {path for module in modules for path in module.reads()}
@@ -36,7 +36,7 @@ def config_keys(sources: dict[Path, bytes]) -> set[Keys]:
         described |= {
             path for path in _fields((ROOT,), classes[ROOT_CLASS], classes) if path[:2] not in internal
         }
-    # A block that no class describes may be handed whole to code that is not in sight.
+    # A block that no class describes may be handed whole to code that is not scanned.
     undescribed = {path[:-1] for path in read} - {path[:-1] for path in described} - {(ROOT,)}
     return read | described | {(*block, ANY) for block in undescribed}
 
@@ -72,7 +72,7 @@ class _Module:
                         yield from ((*block, text) for text in self._texts(names))
 
     def blocks_given_to(self, classes: Classes) -> Iterator[tuple[Keys, ast.ClassDef]]:
-        """From `EplbConfig(block)`, `EplbConfig(**block)` and `EplbConfig.parse(block)`."""
+        """Yield each block and its class, from `Class(block)`, `Class(**block)` and `Class.parse(block)`."""
         for call in (node for node in self.nodes if isinstance(node, ast.Call)):
             name = _name(call.func.value if isinstance(call.func, ast.Attribute) else call.func)
             if name in classes:
@@ -80,7 +80,7 @@ class _Module:
                     yield from ((path, classes[name]) for path in self._paths(argument) - {(ROOT,)})
 
     def _paths(self, node: ast.AST) -> set[Keys]:
-        """The parts of `additional_config` that an expression may stand for."""
+        """Return the parts of `additional_config` that an expression may stand for."""
         if lookup := _lookup(node):
             mapping, key = lookup
             blocks = (path for path in self._paths(mapping) if len(path) <= _MAX_DEPTH)
@@ -102,7 +102,7 @@ class _Module:
                 yield _name(node.target), node.iter
 
     def _arguments(self) -> Iterator[tuple[str, ast.expr]]:
-        """From calls of this file's functions, and of methods through `self` or `cls`."""
+        """Yield each parameter and its value, from calls of this file's own functions and methods."""
         signatures = defaultdict(list)
         for node in self.nodes:
             if isinstance(node, ast.FunctionDef):
@@ -118,7 +118,7 @@ class _Module:
 
 
 def _members(block: Keys, owner: ast.ClassDef, classes: Classes) -> Iterator[Keys]:
-    """The keys that a class takes from the block it is given."""
+    """Yield the keys that a class takes from the block it is given."""
     yield from _fields(block, owner, classes)
     for statement in owner.body:
         if isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Dict):  # of defaults
@@ -143,7 +143,7 @@ def _fields(block: Keys, owner: ast.ClassDef, classes: Classes) -> Iterator[Keys
 
 
 def _lookup(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
-    """The mapping and the key of `m.get(k)`, `m[k]`, `k in m` and the like."""
+    """Return the mapping and the key of `m.get(k)`, `m[k]`, `k in m` and the like."""
     match node:
         case ast.Call(ast.Attribute(mapping, "get" | "pop" | "setdefault"), [key, *_]):
             return mapping, key
@@ -166,7 +166,7 @@ def _refusing_tests(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _alternatives(node: ast.AST) -> list[ast.expr]:
-    """The expressions whose value this one may pass on."""
+    """Return the expressions whose value this one may pass on."""
     match node:
         case ast.BoolOp(_, values) | ast.Dict(_, values) | ast.Call(ast.Name("dict" | "cast"), values):
             return values
@@ -178,7 +178,7 @@ def _alternatives(node: ast.AST) -> list[ast.expr]:
 
 
 def _name(node: ast.AST) -> str:
-    """`x` for `x`, `anything.x` and `getattr(anything, "x")`."""
+    """Return `x` for `x`, `anything.x` and `getattr(anything, "x")`."""
     match node:
         case ast.Name(name) | ast.Attribute(_, name):
             return name

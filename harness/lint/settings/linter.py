@@ -14,7 +14,7 @@ from harness.lint.settings.scan import Known, known_settings
 from harness.matrix.case import Layer
 from harness.matrix.settings import OWNED
 
-# How alike two names must be, from 0 to 1, for one to be taken as a slip for the other.
+# How alike two names must be, from 0 to 1, for one to be taken as a typo for the other.
 _SIMILAR = 0.88
 _RUST_FRONTEND = "VLLM_RS_"  # ships as a binary
 _MISSPELT_PREFIX = re.compile(r"\W*(v+l+m+|vlml|lvlm|llm)", re.IGNORECASE)
@@ -22,12 +22,15 @@ _MISSPELT_PREFIX = re.compile(r"\W*(v+l+m+|vlml|lvlm|llm)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Linter:
+    """Finds the settings that one engine does not read, and suggests what to write instead."""
+
     engine: str  # as messages name it
     known: Known
     synonyms: Sequence[Sequence[Keys]] = ()  # the names that one setting has had
     read_by: Mapping[Keys, str] = field(default_factory=dict)  # in other releases: which
 
     def lint(self, layers: Iterable[Layer]) -> dict[Layer, list[Finding]]:
+        """Return the findings of each layer that has any."""
         found = {layer: [self._finding(layer, keys) for keys in self.dead(layer)] for layer in layers}
         return {layer: findings for layer, findings in found.items() if findings}
 
@@ -38,7 +41,7 @@ class Linter:
         yield from self._dead_keys((ROOT,), settings.additional_config)
 
     def _is_dead_variable(self, name: str) -> bool:
-        """Variables of CANN, HCCL and the rest are read by code that is not in sight, and so pass."""
+        """Return whether nothing reads a variable. Those of CANN and HCCL pass: their source is closed."""
         keys = ("env", name)
         if keys in self.known or name.startswith(_RUST_FRONTEND):
             return False
@@ -77,9 +80,8 @@ class Linter:
         # A name as common as `enabled` says nothing about where it belongs.
         elsewhere = [other for other in self.known if other[0] == keys[0] and other[-1] == keys[-1]]
         if elsewhere and "_" in keys[-1]:
-            return (
-                f"It is read at another level. {_use(min(elsewhere, key=lambda other: (len(other), other)))}"
-            )
+            shallowest = min(elsewhere, key=lambda other: (len(other), other))
+            return f"It is read at another level. {_use(shallowest)}"
         if meant in self.read_by:
             return f"Remove it, or keep it to the releases that do ({self.read_by[meant]}) with `releases:`."
         match = self._closest_match(meant)
@@ -117,13 +119,13 @@ _LOCATE = "import importlib.util as u, sys; print(*u.find_spec(sys.argv[1]).subm
 
 
 def lint_vllm(layers: Sequence[Layer], python: Path) -> dict[Layer, list[Finding]]:
-    """Finds nothing where ``python`` has no vLLM to ask."""
+    """Return the findings against that interpreter's vLLM, or none if it has no vLLM."""
     package = package_folder(python, "vllm")
     return Linter("vLLM", known_settings(package)).lint(layers) if package else {}
 
 
 def package_folder(python: Path, name: str) -> Path | None:
-    """Where that interpreter would import the package from."""
+    """Return where that interpreter would import the package from."""
     try:
         # From the root, so that a checkout in the working directory is not taken for the package.
         folder = subprocess.run(

@@ -12,7 +12,7 @@ from harness.errors import HarnessError
 from harness.files import cache_folder, write_atomically
 from harness.lint.settings.config_keys import ROOT, Keys, config_keys
 
-# Paths as a matrix spells them: ("env", "VLLM_PORT"), ("serve", "seed"), ("additional_config", "refresh").
+# Paths as a matrix writes them: ("env", "VLLM_PORT"), ("serve", "seed"), ("additional_config", "refresh").
 Known = frozenset[Keys]
 
 _VARIABLE = re.compile(rb"""VLLM_\w+(?=["'])""")
@@ -22,12 +22,13 @@ _OPTION = re.compile(rb"""["']--([a-z][\w-]*)["']""")
 
 
 def known_settings(package: Path) -> Known:
-    """`scan`, remembered until a file of the package, or of this scanner, changes."""
+    """Return what `scan` finds, cached until a file of the package, or of this scanner, changes."""
     files = [*_python_files(package), *_python_files(Path(__file__).parent)]
-    stamps = [(file, (status := os.stat(file)).st_size, status.st_mtime_ns) for file in files]  # noqa: PTH116
-    remembered = (
-        cache_folder() / "settings" / f"{hashlib.sha256(repr(stamps).encode()).hexdigest()[:24]}.json"
-    )
+    digest = hashlib.sha256()
+    for file in files:
+        status = os.stat(file)  # noqa: PTH116
+        digest.update(repr((file, status.st_size, status.st_mtime_ns)).encode())
+    remembered = cache_folder() / "settings" / f"{digest.hexdigest()[:24]}.json"
     with suppress(OSError, ValueError):
         return frozenset(map(tuple, json.loads(remembered.read_bytes())))
     known = scan(package)
@@ -37,7 +38,7 @@ def known_settings(package: Path) -> Known:
 
 
 def scan(package: Path) -> Known:
-    """``package`` is the folder `vllm` or `vllm_ascend`."""
+    """Return the settings that the source in a `vllm` or `vllm_ascend` folder reads."""
     try:
         sources = {Path(file): Path(file).read_bytes() for file in _python_files(package)}
         keys = config_keys({file: text for file, text in sources.items() if ROOT.encode() in text})
@@ -58,7 +59,7 @@ def _variables(package: Path, sources: dict[Path, bytes]) -> set[str]:
     table = sources.get(package / "envs.py", b"")
     declared = set(_DECLARED.findall(table))
     named = {name for text in sources.values() for name in _quoted_variables(text)} | declared
-    if package.name != "vllm":  # whose table is also read by plugins that are not in sight
+    if package.name != "vllm":  # whose table is also read by plugins that are not scanned
         code = b"".join(text for text in sources.values() if text is not table)
         named -= {name for name in declared if name not in code and table.count(name) <= 2}
     return {name.decode() for name in named}

@@ -1,4 +1,4 @@
-"""What the scanner found in each published release, for linting with no engine at hand.
+"""What the scanner found in each published release, for linting with no engine installed.
 
 To add a release, unpack it and its vLLM, and name the two package folders:
 
@@ -23,30 +23,38 @@ FILE = Path(__file__).with_name("snapshots.json")
 
 @dataclass(frozen=True)
 class Snapshots:
+    """The contents of snapshots.json."""
+
     releases: list[str]  # oldest first
     # package -> "env VLLM_PORT" -> the releases that read it, as "0.11.0 to 0.13.0, 0.18.0"
     packages: dict[str, dict[str, str]]
 
     def nearest(self, release: Version) -> str | None:
-        """The release itself, or else the last of its series: 0.30.0rc2 stands for 0.30.0."""
+        """Return the release's own snapshot, or else the last of its series, as 0.30.0rc2 for 0.30.0."""
         series = [name for name in self.releases if Version(name).release[:2] == release.release[:2]]
-        return next((name for name in series if Version(name) == release), series[-1] if series else None)
+        for name in series:
+            if Version(name) == release:
+                return name
+        return series[-1] if series else None
 
     def known(self, package: str, release: str) -> Known:
+        """Return the settings that a package reads in this release."""
         order = {name: index for index, name in enumerate(self.releases)}
-        return frozenset(
-            tuple(setting.split())
-            for setting, spans in self.packages[package].items()
-            for span in map(str.split, spans.split(","))
-            if order[span[0]] <= order[release] <= order[span[-1]]
-        )
+        known = set()
+        for setting, spans in self.packages[package].items():
+            for span in spans.split(","):
+                words = span.split()
+                if order[words[0]] <= order[release] <= order[words[-1]]:
+                    known.add(tuple(setting.split()))
+        return frozenset(known)
 
     def read_by(self) -> dict[Keys, str]:
-        return {
-            tuple(setting.split()): spans
-            for settings in self.packages.values()
-            for setting, spans in settings.items()
-        }
+        """Return the releases that read each setting."""
+        releases = {}
+        for settings in self.packages.values():
+            for setting, spans in settings.items():
+                releases[tuple(setting.split())] = spans
+        return releases
 
 
 @cache
