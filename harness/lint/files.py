@@ -1,40 +1,178 @@
-"""Which cases and matrices have dead settings."""
+"""Reads every file that a run reads, and returns what is wrong in each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from harness.backends.base import Backend
+from harness.accuracy import lint as accuracy
+from harness.accuracy.baselines import read_baseline
+from harness.backends.base import Backend, Options
+from harness.backends.detect import open_backend
+from harness.checks.reference import Reference
+from harness.ci import pools
+from harness.documents import read_nodes, yaml_files
+from harness.errors import HarnessError, InputError, Place
 from harness.lint.finding import Finding
-from harness.matrix.case import Case, Layer, Matrix
+from harness.matrix.case import TIERS, Case, Layer, Matrix, Value
+from harness.matrix.loading import read_matrix
+from harness.planning.planner import Planner
+from harness.results import waivers
+from harness.results.suites import known_check_names
+
+
+@dataclass
+class LintReport:
+    """What `npu-matrix lint` shows."""
+
+    engines: dict[str, dict[str, str]] = field(default_factory=dict)  # the versions, by backend
+    files: set[Path] = field(default_factory=set)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what could not be checked
+
+    @contextmanager
+    def catch_finding(self) -> Iterator[None]:
+        """Record a mistake raised in this block as a finding, and go on, so that it hides no other."""
+        try:
+            yield
+        except InputError as error:
+            self.findings.append(Finding(error.place, error.key, error.cause))
+
+
+def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path) -> LintReport:
+    """Return the findings in these matrices, their catalogs and tasks, and this folder's other files."""
+    report = LintReport(files=set(matrix_files))
+    matrices = []
+    for file in matrix_files:
+        with report.catch_finding():
+            matrices.append(read_matrix(file))
+    for name in sorted({matrix.backend for matrix in matrices}):
+        if options.backend in (None, name):
+            backend = open_backend(replace(options, backend=name))
+            report.engines[name] = backend.describe()
+            _lint_matrices(report, [m for m in matrices if m.backend == name], backend, baselines)
+    _lint_waivers(report, matrices, all_read=len(matrices) == len(matrix_files))
+    _lint_baselines(report, baselines)
+    if pools.DEFAULT_FILE.exists():
+        report.files.add(pools.DEFAULT_FILE)
+        with report.catch_finding():
+            pools.read_pools(pools.DEFAULT_FILE)
+    # A model's entry in the catalog is shared by every matrix that names it.
+    report.findings = sorted(set(report.findings), key=lambda found: (found.place, found.key, found.message))
+    return report
 
 
 def findings_by_case(backend: Backend, cases: Sequence[Case]) -> dict[str, list[Finding]]:
-    """By case ID, for the cases that would be launched with a dead setting."""
-    found = backend.lint(list(dict.fromkeys(layer for case in cases for layer in case.layers)))
-    touched = {
-        case.id: [f for layer in case.layers for f in found.get(layer, []) if _is_in_force(f, case)]
-        for case in cases
-    }
-    return {case_id: findings for case_id, findings in touched.items() if findings}
+    """Return the dead settings that each case would be launched with, by case ID. A run calls this."""
+    layers = dict.fromkeys(layer for case in cases for layer in case.layers)
+    by_layer = backend.lint(list(layers))
+    by_case: dict[str, list[Finding]] = {}
+    for case in cases:
+        for layer in case.layers:
+            for finding in by_layer.get(layer, []):
+                if _is_launched(finding, case):
+                    by_case.setdefault(case.id, []).append(finding)
+    return by_case
 
 
-def findings_in(backend: Backend, matrices: Sequence[Matrix]) -> list[Finding]:
-    """Passes over what `releases:` or `socs:` keeps from this release and chip."""
-
-    def applies(layer: Layer) -> bool:
-        return not layer.settings.rules_out(backend.release, backend.soc)
-
-    layers: list[Layer] = []
-    for matrix in (matrix for matrix in matrices if applies(matrix.layer)):
-        values = (value for axis in matrix.axes.values() for value in axis if all(map(applies, value.layers)))
-        layers += [matrix.layer, *(layer for value in values for layer in value.layers)]
-    return [finding for findings in backend.lint(layers).values() for finding in findings]
-
-
-def _is_in_force(finding: Finding, case: Case) -> bool:
-    """A higher layer may have taken the setting away with a null."""
+def _is_launched(finding: Finding, case: Case) -> bool:
+    """Return whether the case still has the setting. A higher layer may have removed it with a null."""
     if finding.key in {**case.env, **case.serve, **case.additional_config}:
         return True
     value: object = case.additional_config
     for key in finding.key.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return value is not None
+
+
+def _lint_matrices(report: LintReport, matrices: list[Matrix], backend: Backend, baselines: Path) -> None:
+    layers = [layer for matrix in matrices for layer in _layers_that_apply(matrix, backend)]
+    for findings in backend.lint(layers).values():
+        report.findings += findings
+    if backend.name == "cpu" and not backend.engine_python.exists():  # only Ascend has snapshots
+        report.notes.append("The CPU engine is not installed, so the CPU matrices' settings were not checked.")
+    for matrix in matrices:
+        with report.catch_finding():
+            report.findings += accuracy.findings(matrix, baselines)
+        for model in matrix.axes["model"]:
+            _lint_task_folders(report, model)
+    _lint_plans(report, matrices, backend)
+
+
+def _lint_plans(report: LintReport, matrices: list[Matrix], backend: Backend) -> None:
+    """Plan every tier, which finds impossible includes, covers that are too large, and shared IDs."""
+    try:
+        planner = Planner(matrices, backend, None)
+        for tier in TIERS:
+            planner.plan(tier)
+    except InputError as error:
+        report.findings.append(Finding(error.place, error.key, error.cause))
+        others = [matrix for matrix in matrices if matrix.path != error.place.file]
+        if len(others) < len(matrices):
+            _lint_plans(report, others, backend)
+
+
+def _layers_that_apply(matrix: Matrix, backend: Backend) -> list[Layer]:
+    """Return the layers that `releases:` and `socs:` allow on this release and chip."""
+
+    def applies(layer: Layer) -> bool:
+        return not layer.settings.rules_out(backend.release, backend.soc)
+
+    if not applies(matrix.layer):
+        return []
+    layers = [matrix.layer]
+    for values in matrix.axes.values():
+        for value in values:
+            if all(map(applies, value.layers)):
+                layers += value.layers
+    return layers
+
+
+def _lint_task_folders(report: LintReport, model: Value) -> None:
+    """Check that a model's tasks name folders that exist, and that their task files are YAML."""
+    for index, task in enumerate(model.parsed.tasks):
+        layer = model.layer_with("tasks")
+        written = {"include_path": task.include_path}
+        if task.dataset_path and task.dataset_path.startswith((".", "/", "~")):  # else it may be a hub id
+            written["dataset_path"] = task.dataset_path
+        for key, path in written.items():
+            if path is None:
+                continue
+            folder = layer.document.path.parent / Path(path).expanduser()
+            if not folder.is_dir():
+                place = layer.place("tasks", index, key)
+                report.findings.append(Finding(place, key, f"there is no folder {folder}."))
+            elif key == "include_path":
+                _lint_task_files(report, folder.resolve())
+
+
+def _lint_task_files(report: LintReport, folder: Path) -> None:
+    for file in set(yaml_files(folder)) - report.files:
+        report.files.add(file)
+        with report.catch_finding():
+            read_nodes(file)  # the keys and tags are lm-eval's, and reading them runs the task's code
+
+
+def _lint_waivers(report: LintReport, matrices: list[Matrix], *, all_read: bool) -> None:
+    if waivers.FILE.exists():
+        report.files.add(waivers.FILE)
+    with report.catch_finding():
+        waivers.read_waivers()
+        if all_read:  # or a waiver for the matrix that could not be read would seem to match nothing
+            report.findings += waivers.waiver_findings(matrices, known_check_names())
+
+
+def _lint_baselines(report: LintReport, folder: Path) -> None:
+    for file in yaml_files(folder):
+        report.files.add(file)
+        with report.catch_finding():
+            expected = folder / read_baseline(file).key.path
+            if file != expected:
+                cause = f"no run finds this baseline here. Move it to {expected}, which is what its key says."
+                raise InputError(Place(file, 1), cause, "key")
+    for file in folder.rglob("logprobs-*.json"):
+        report.files.add(file)
+        try:
+            Reference.load(file)
+        except HarnessError as error:
+            report.findings.append(Finding(Place(file, 1), "", str(error)))

@@ -1,11 +1,13 @@
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from harness.backends.base import Options
 from harness.backends.detect import open_backend
 from harness.cli.main import main
+from harness.files import SHIPPED
 from harness.lint.files import findings_by_case
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
@@ -158,3 +160,97 @@ def test_a_finding_touches_only_the_cases_launched_with_it(matrix):
 def test_the_shipped_matrices_are_clean(lint, release, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert lint("--backend", "ascend", "--release", release) == []
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, lint):
+    """Writes files in a project of its own, and gives the file, line and message of each finding."""
+    monkeypatch.chdir(tmp_path)
+
+    def check(files):
+        for name, text in {"matrices/m.yaml": HEAD + "  graph: acl_decode", **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return [(Path(f["file"]).name, f["line"], f["message"]) for f in lint("--release", "0.23.0")]
+
+    return check
+
+
+WAIVER = """\
+waivers:
+  - axes: {model: toy, graph: acl_decode}
+    check: test_logprobs
+    shows: differ
+    reason: known
+    link: https://example.org/1
+    expires: 2999-01-01
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("model:", "modle:", "Did you mean 'model'?"),
+        ("acl_decode", "acl_decod", "Did you mean 'acl_decode'?"),
+        ("test_logprobs", "test_logprob", "Did you mean 'test_logprobs'?"),
+        ("2999-01-01", "soon", "year-month-day"),
+    ],
+)
+def test_a_mistake_in_a_waiver_is_a_finding(project, right, wrong, words):
+    assert project({"fixtures/waivers.yaml": WAIVER}) == []
+    ((file, _, message),) = project({"fixtures/waivers.yaml": WAIVER.replace(right, wrong)})
+    assert file == "waivers.yaml" and words in message
+
+
+def test_every_other_file_that_a_run_reads_is_read(project):
+    (baseline,) = (SHIPPED / "fixtures/baselines").glob("smollm2-135m/short_cloze-*.yaml")
+    tasks = (
+        "[{name: a, include_path: ../tasks}, {name: b, include_path: gone}, {name: c, dataset_path: ./no}]"
+    )
+    found = project(
+        {
+            "matrices/n.yaml": "backend: ascend\naxes: {model: mine}",
+            "matrices/models.yaml": f"models:\n  mine: {{source: a/b, tasks: {tasks}}}",
+            "tasks/good.yaml": "task: a\ncustom_dataset: !function items.load",
+            "tasks/bad.yaml": "task: b\n\tmetric_list: []",
+            f"fixtures/baselines/smollm2-135m/{baseline.name}": baseline.read_text(),
+            "fixtures/baselines/toy/moved.yaml": baseline.read_text(),
+            "fixtures/baselines/toy/cut.yaml": "format: 1",
+            "fixtures/baselines/toy/logprobs-bfloat16.json": "{",
+            ".github/pools.yaml": "pools:\n  a2: {lable: npu}",
+        }
+    )
+    assert sorted((file, line) for file, line, _ in found) == [
+        ("bad.yaml", 2),
+        ("cut.yaml", 1),
+        ("logprobs-bfloat16.json", 1),
+        ("models.yaml", 2),
+        ("models.yaml", 2),
+        ("moved.yaml", 1),
+        ("pools.yaml", 2),
+    ]
+
+
+def test_each_matrix_is_planned_for_every_tier(project):
+    never = HEAD + "  parallel: tp2\ninclude: {parallel: tp1_ep}"
+    weekly = HEAD + "cover: {weekly: each}\nenv: {A: %d}"
+    found = project(
+        {
+            "matrices/a.yaml": never,
+            "matrices/b.yaml": never,
+            "matrices/c.yaml": weekly % 1,
+            "matrices/d.yaml": weekly % 2,
+        }
+    )
+    assert [file for file, _, _ in found] == ["a.yaml", "b.yaml", "d.yaml"]
+    assert "also names a different case" in found[2][2]
+
+
+def test_a_key_cannot_command_the_terminal(matrix, capsys):
+    assert main(["lint", str(matrix('"\\e[2Jkey": 1'))]) == 1
+    assert "unknown key '\\x1b[2Jkey'" in capsys.readouterr().out
+
+
+def test_it_says_when_there_is_no_engine_to_check_against(matrix, capsys):
+    assert main(["lint", str(matrix("serve: {sead: 1}", head=HEAD.replace("ascend", "cpu")))]) == 0
+    assert "settings were not checked" in capsys.readouterr().out
