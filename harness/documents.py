@@ -249,7 +249,7 @@ def _mistyped_character(text: str, in_brackets: bool) -> str | None:
         return comma[0]
     # In a sentence, such as a `why` in English or Chinese, these are proper punctuation.
     rest = _LOOKALIKE.sub("", text)
-    words = [word for word in rest.split() if _WORD.search(word)]
+    words = [word for word in text.split() if _WORD.search(word)]
     is_sentence = not rest.isascii() or len(words) >= 3
     return None if is_sentence else found[0]
 

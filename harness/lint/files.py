@@ -90,7 +90,9 @@ def _lint_matrices(report: LintReport, matrices: list[Matrix], backend: Backend,
     for findings in backend.lint(layers).values():
         report.findings += findings
     if backend.name == "cpu" and not backend.engine_python.exists():  # only Ascend has snapshots
-        report.notes.append("The CPU engine is not installed, so the CPU matrices' settings were not checked.")
+        report.notes.append(
+            "The CPU engine is not installed, so the CPU matrices' settings were not checked."
+        )
     for matrix in matrices:
         with report.catch_finding():
             report.findings += accuracy.findings(matrix, baselines)

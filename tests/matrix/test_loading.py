@@ -235,7 +235,12 @@ def test_matrices_behind_links_are_read_or_reported(tmp_path):
 
 @pytest.mark.parametrize(
     "why",
-    ["\u592a\u6162\uff0c\u4e0d\u8dd1\uff08\u89c1\uff03 12\uff09", "it\u2019s far too slow", "'4\uff0c16'"],
+    [
+        "\u592a\u6162\uff0c\u4e0d\u8dd1\uff08\u89c1\uff03 12\uff09",
+        "it\u2019s far too slow",
+        "far\u00a0too\u00a0slow",
+        "'4\uff0c16'",
+    ],
 )
 def test_a_sentence_or_a_quoted_value_keeps_its_punctuation(read, why):
     (exclude,) = read(f"{CLEAN}exclude:\n- graph: acl_decode\n  why: {why}").excludes
