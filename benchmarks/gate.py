@@ -6,15 +6,19 @@ import random
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
-from harness.accuracy.gate import judge
+import numpy
+
+from harness.accuracy.gate import Gate
+from harness.matrix.tasks import DEFAULT_DROP
 
 
 @dataclass(frozen=True)
 class Setting:
     accuracy: float = 0.89
-    flips: float = 0.04  # the share of items that differ between two healthy runs
+    flips: float = 0.04  # the share of items that differ between two healthy runs, at one sample each
     drop: float = 0.0
     items: int = 1319
+    repeats: int | None = None  # None for greedy decoding
 
 
 @dataclass(frozen=True)
@@ -24,33 +28,48 @@ class Result:
     items_99: int  # used by at most one run in a hundred
 
 
-def draw(setting: Setting, chance: random.Random) -> tuple[list[bool], list[bool]]:
-    """A baseline and a later run. The fault spoils right answers at random."""
+def draw_greedy(setting: Setting, chance: random.Random) -> tuple[list[float], list[float]]:
+    """Return a baseline and a later run. The fault spoils right answers at random."""
     accuracy, half = setting.accuracy, setting.flips / 2
+    flip_chance = {True: half / accuracy, False: half / (1 - accuracy)}
     baseline = [chance.random() < accuracy for _ in range(setting.items)]
-    healthy = [
-        right != (chance.random() < half / (accuracy if right else 1 - accuracy)) for right in baseline
-    ]
-    return baseline, [right and chance.random() >= setting.drop / accuracy for right in healthy]
+    healthy = [right != (chance.random() < flip_chance[right]) for right in baseline]
+    outcomes = [right and chance.random() >= setting.drop / accuracy for right in healthy]
+    return list(map(float, baseline)), list(map(float, outcomes))
+
+
+def draw_sampled(setting: Setting, repeats: int, chance: random.Random) -> tuple[list[float], list[float]]:
+    """Return the same for sampling. Each item has its own chance of a right answer, from a beta law."""
+    generator = numpy.random.default_rng(chance.getrandbits(64))
+    accuracy = setting.accuracy
+    concentration = setting.flips / (2 * accuracy * (1 - accuracy) - setting.flips)
+    right = generator.beta(accuracy * concentration, (1 - accuracy) * concentration, setting.items)
+    baseline = generator.binomial(repeats, right) / repeats
+    outcomes = generator.binomial(repeats, right * (1 - setting.drop / accuracy)) / repeats
+    return baseline.tolist(), outcomes.tolist()
 
 
 def within_five_percent(reference: float, score: float) -> bool:
-    """vllm-ascend, tests/e2e/models/test_lm_eval_correctness.py."""
+    """Apply vllm-ascend's rule, from tests/e2e/models/test_lm_eval_correctness.py."""
     return abs(score - reference) <= 0.05 * reference
 
 
 def above_unpaired_threshold(reference: float, score: float, items: int) -> bool:
-    """TensorRT-LLM, tests/integration/defs/accuracy/accuracy_core.py, with its alpha 0.05 and sigma 50."""
+    """Apply TensorRT-LLM's rule (accuracy/accuracy_core.py), with its alpha 0.05 and sigma 50."""
     return score >= reference + NormalDist().inv_cdf(0.05) * math.sqrt(2 * 0.5**2 / items)
 
 
 def simulate(setting: Setting, runs: int) -> dict[str, Result]:
+    """Return each rule's result."""
     chance = random.Random(0)
     verdicts: dict[str, list[tuple[bool, int]]] = {"paired": [], "vllm-ascend": [], "TensorRT-LLM": []}
     for _ in range(runs):
-        baseline, outcomes = draw(setting, chance)
+        if setting.repeats:
+            baseline, outcomes = draw_sampled(setting, setting.repeats, chance)
+        else:
+            baseline, outcomes = draw_greedy(setting, chance)
         reference, score, items = fmean(baseline), fmean(outcomes), setting.items
-        verdict = judge(baseline, outcomes)
+        verdict = Gate(dict(enumerate(baseline)), DEFAULT_DROP).run(outcomes)
         verdicts["paired"].append((verdict.passed, verdict.items_used))
         verdicts["vllm-ascend"].append((within_five_percent(reference, score), items))
         verdicts["TensorRT-LLM"].append((above_unpaired_threshold(reference, score, items), items))
@@ -61,20 +80,35 @@ def simulate(setting: Setting, runs: int) -> dict[str, Result]:
     return results
 
 
+def table_rows() -> list[Setting]:
+    rows = []
+    for accuracy, flips in ((0.89, 0.04), (0.89, 0.02), (0.89, 0.08), (0.38, 0.04)):
+        rows += [Setting(accuracy, flips, drop) for drop in (0, 0.03, 0.04, 0.3)]
+    # The sizes of AIME and GPQA Diamond.
+    rows += [Setting(0.75, 0.04, drop, 30) for drop in (0, 0.25, 0.5)]
+    rows += [Setting(0.6, 0.04, drop, 198) for drop in (0, 0.1, 0.25)]
+    for repeats in (1, 64):
+        rows += [Setting(0.75, 0.2, drop, 30, repeats) for drop in (0, 0.1, 0.25)]
+    for repeats in (1, 8):
+        rows += [Setting(0.6, 0.2, drop, 198, repeats) for drop in (0, 0.05, 0.1)]
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000, help="for each row; five times as many if healthy")
     runs = parser.parse_args().runs
-    print(
-        "| Accuracy | Flips | Drop | Ours fails | Items: mean, 99% | vllm-ascend fails | TensorRT-LLM fails |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for accuracy, flips in ((0.89, 0.04), (0.89, 0.02), (0.89, 0.08), (0.38, 0.04)):
-        for drop in (0, 0.03, 0.04, 0.3):
-            ours, *peers = simulate(Setting(accuracy, flips, drop), runs if drop else 5 * runs).values()
-            cells = [f"{accuracy:.0%}", f"{flips:.0%}", f"{drop * 100:.0f}", f"{ours.failed:.2%}"]
-            cells += [f"{ours.items:.0f}, {ours.items_99}", *(f"{peer.failed:.2%}" for peer in peers)]
-            print(f"| {' | '.join(cells)} |", flush=True)
+    headings = ["Items", "Decoding", "Accuracy", "Flips", "Drop", "Ours fails", "Items used: mean, 99%"]
+    headings += ["vllm-ascend fails", "TensorRT-LLM fails"]
+    print(f"| {' | '.join(headings)} |")
+    print("|---" * len(headings) + "|")
+    for setting in table_rows():
+        ours, *peers = simulate(setting, runs if setting.drop else 5 * runs).values()
+        cells = [f"{setting.items:,}", f"sampled x {setting.repeats}" if setting.repeats else "greedy"]
+        cells += [f"{setting.accuracy:.0%}", f"{setting.flips:.0%}", f"{setting.drop * 100:.0f}"]
+        cells += [f"{ours.failed:.2%}", f"{ours.items:.0f}, {ours.items_99}"]
+        cells += [f"{peer.failed:.2%}" for peer in peers]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ def stock_command(task: Task, server: Server, folder: Path, *, tokenize: bool = 
         "model": server.name,
         "base_url": f"{server.url}/v1/{'chat/' * chat}completions",
         "num_concurrent": task.concurrency,
+        "add_bos_token": task.add_bos_token is not False and not chat,
         "timeout": DEADLINE_SECONDS,
         "tokenizer_backend": "remote" if tokenize else "none",
     }

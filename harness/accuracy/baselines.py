@@ -4,17 +4,18 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, model_validator
+import yaml
+from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, PositiveInt, model_validator
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from harness.documents import Schema, read_document
-from harness.errors import InputError
+from harness.accuracy.gate import FEWEST_LOSSES, Gate
+from harness.documents import MAX_BYTES, Document, Schema, read_document
+from harness.errors import HarnessError, InputError, Place
 from harness.files import SHIPPED, write_atomically
 from harness.matrix.case import Case
 from harness.matrix.tasks import Options, Task
@@ -22,43 +23,112 @@ from harness.matrix.tasks import Options, Task
 FORMAT = 1
 PACKAGED = SHIPPED / "fixtures" / "baselines"
 
+_DEFAULT_FOLDER = Path("fixtures", "baselines")
 _ITEMS_IN_A_ROW = 50
 _ABSENT = "-"  # an item of a group that does not have this metric
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?(e-[0-9]+)?")
+
+# `vllm serve` options with which the engine rightly computes something else than the checkpoint says.
+_OUTPUT_OPTIONS = ("hf-overrides", "quantization", "rope-scaling", "rope-theta", "kv-cache-dtype")
+
+
+def output_affecting_options(case: Case) -> dict[str, Any]:
+    """Return the case's options that change the answers. Baselines and references are keyed by them."""
+    options = {name: case.serve.get(name) for name in _OUTPUT_OPTIONS}
+    options["quantization"] = options["quantization"] or case.model.quantization
+    options["dummy weights"] = case.serve.get("load-format") == "dummy"
+    return {name: value for name, value in options.items() if value and value != "auto"}
 
 
 def _read_items(written: Any) -> Any:
     if not isinstance(written, str):
         return written
-    words = written.split()
-    for word in words:
-        if word != _ABSENT and not (re.fullmatch(r"[0-9]+(\.[0-9]*)?(e-[0-9]+)?", word) and float(word) <= 1):
+    items: list[float | None] = []
+    for word in written.split():
+        if word == _ABSENT:
+            items.append(None)
+        elif _NUMBER.fullmatch(word) and float(word) <= 1:
+            items.append(float(word))
+        else:
             raise ValueError(f"'{word}' is not a score from 0 to 1.")
-    return [None if word == _ABSENT else float(word) for word in words]
+    return items
 
 
 def _write_items(items: list[float | None]) -> str:
     words = [_ABSENT if item is None else f"{item:g}" for item in items]
-    rows = (words[start : start + _ITEMS_IN_A_ROW] for start in range(0, len(words), _ITEMS_IN_A_ROW))
-    return "".join(f"{' '.join(row)}\n" for row in rows)
+    rows = []
+    for start in range(0, len(words), _ITEMS_IN_A_ROW):
+        rows.append(" ".join(words[start : start + _ITEMS_IN_A_ROW]) + "\n")
+    return "".join(rows)
+
+
+_Items = Annotated[list[float | None], BeforeValidator(_read_items), PlainSerializer(_write_items)]
 
 
 class Metric(Schema):
+    """One metric's score, and each item's part in it."""
+
     score: FiniteFloat
     higher_is_better: bool = True
+    # Only for a group whose tasks count equally, whatever their size: how many items each task has.
+    task_sizes: list[PositiveInt] | None = None
     # In the task's own order. None for a metric that is no mean of scores from 0 to 1.
-    items: (
-        Annotated[list[float | None], BeforeValidator(_read_items), PlainSerializer(_write_items)] | None
-    ) = None
+    items: _Items | None = None
+
+    @classmethod
+    def from_items(cls, items: Sequence[float | None], task_sizes: list[int] | None) -> "Metric":
+        score = float(f"{mean_of_items(items, task_sizes):.6g}")
+        return cls(score=score, items=list(items), task_sizes=task_sizes)
 
     @property
     def scored(self) -> dict[int, float]:
+        """Return the score of each item that has one, by index."""
         return {index: item for index, item in enumerate(self.items or []) if item is not None}
 
+    @property
+    def weights(self) -> dict[int, float]:
+        return _weights(self.items or [], self.task_sizes)
+
+    def gate(self, drop: float, repeats: int = 1) -> Gate:
+        """Return a new gate with these items as its baseline."""
+        return Gate(self.scored, drop, self.weights, repeats)
+
+    def can_fall(self, drop: float) -> bool:
+        """Return whether any run could fail against this."""
+        if self.items is None:
+            return self.score != 0 or not self.higher_is_better
+        if sum(item > 0 for item in self.scored.values()) < FEWEST_LOSSES:
+            return False
+        return not self.gate(drop).run([0.0] * len(self.items)).passed
+
     @model_validator(mode="after")
-    def _score_is_the_mean(self) -> "Metric":
-        if self.items is not None and abs(fmean(self.scored.values() or [-1]) - self.score) > 1e-4:
+    def _check_score(self) -> "Metric":
+        if self.items is None:
+            return self
+        if self.task_sizes and sum(self.task_sizes) != len(self.items):
+            raise ValueError("task_sizes does not add up to the number of items. Record it again.")
+        if not self.scored or abs(mean_of_items(self.items, self.task_sizes) - self.score) > 1e-4:
             raise ValueError(f"the score {self.score} is not the mean of its items. Record it again.")
         return self
+
+
+def mean_of_items(items: Sequence[float | None], task_sizes: list[int] | None) -> float:
+    """Return the mean of the items, or with `task_sizes` the mean of the tasks' means."""
+    weights = _weights(items, task_sizes)
+    total = sum(item * weights[index] for index, item in enumerate(items) if item is not None)
+    return total / sum(weights.values())
+
+
+def _weights(items: Sequence[float | None], task_sizes: list[int] | None) -> dict[int, float]:
+    """Return the weight of each item that has a score. The largest is 1."""
+    weights, start = {}, 0
+    for size in task_sizes or [len(items)]:
+        scored = [index for index in range(start, start + size) if items[index] is not None]
+        for index in scored:
+            weights[index] = 1 / len(scored)
+        start += size
+    largest = max(weights.values(), default=1)
+    return {index: weight / largest for index, weight in weights.items()}
 
 
 class Key(Schema):
@@ -66,24 +136,36 @@ class Key(Schema):
 
     model: str
     task: str
-    settings: Options = {}
+    settings: Options = {}  # of the task
+    options: Options = {}  # of the server
     precision: str
     chip: str
 
     @classmethod
     def of(cls, case: Case, task: Task, chip: str) -> "Key":
-        cache = case.serve.get("kv-cache-dtype", "auto")
-        weights = case.model.quantization or case.serve.get("quantization")
-        precision = "_".join(filter(None, [weights, case.dtype, cache != "auto" and f"kv_{cache}"]))
+        options = output_affecting_options(case)
+        precision = case.dtype
+        if quantization := options.pop("quantization", None):
+            precision = f"{case.model.quantization or quantization}_{precision}"
+        if cache := options.pop("kv-cache-dtype", None):
+            precision = f"{precision}_kv_{cache}"
         return cls(
-            model=case.model_name, task=task.name, settings=task.settings, precision=precision, chip=chip
+            model=case.model_name,
+            task=task.name,
+            settings=task.settings,
+            options=options,
+            precision=precision,
+            chip=chip,
         )
 
     @property
     def path(self) -> Path:
-        """Within a folder of baselines."""
-        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
-        name = "-".join([self.task, *([digest] if self.settings else []), self.precision, self.chip])
+        """Return the file's path within a folder of baselines."""
+        parts = [self.task]
+        for values in (self.settings, self.options):
+            if values:
+                parts.append(hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8])
+        name = "-".join([*parts, self.precision, self.chip])
         return Path(_file_name(self.model), f"{_file_name(name)}.yaml")
 
 
@@ -92,11 +174,14 @@ def _file_name(text: str) -> str:
 
 
 class Baseline(Schema):
+    """The contents of a baseline's file."""
+
     format: int
     key: Key
     recorded: dict[str, str] = Field({}, description="When, with which case and on which versions.")
     prompts: str = Field(description="The fingerprint of the prompts, targets, filters and metrics.")
     tokenizer: str = Field(description="The fingerprint of the tokenizer and any chat template.")
+    add_bos_token: bool = Field(False, description="Whether the tokenizer added its BOS token to prompts.")
     metrics: dict[str, Metric] = Field(min_length=1)
 
     def save(self, file: Path) -> None:
@@ -108,24 +193,58 @@ class Baseline(Schema):
         YAML().dump(data, text)
         write_atomically(file, text.getvalue())
 
+    def require_can_fall(self, drop: float) -> None:
+        """Raise HarnessError if no run could fail against any of the metrics."""
+        if any(metric.can_fall(drop) for metric in self.metrics.values()):
+            return
+        scores = ", ".join(f"{name} {metric.score:.4f}" for name, metric in self.metrics.items())
+        raise HarnessError(
+            f"the baseline of {self.key.model} on {self.key.task} is too low to fall ({scores}). "
+            f"It needs at least {FEWEST_LOSSES} right answers, and a score well above `drop` ({drop:g}). "
+            "Use more items, an easier task or a smaller `drop`, and record it again."
+        )
+
 
 def read_baseline(file: Path) -> Baseline:
-    document = read_document(file)
-    written = document.data.get("format") if isinstance(document.data, dict) else None
-    if written not in (None, str(FORMAT)):
-        cause = f"the baseline has format {written}, and this release reads format {FORMAT}."
-        raise InputError(document.place("format"), cause, "format")
+    """Return the baseline in a file, or raise InputError."""
+    if file.is_file() and file.stat().st_size > MAX_BYTES:
+        document = _read_large(file)
+    else:
+        document = read_document(file)
+    if isinstance(document.data, dict):
+        written = document.data.get("format")
+        if written is not None and str(written) != str(FORMAT):
+            cause = f"the baseline has format {written}, and this release reads format {FORMAT}."
+            raise InputError(document.place("format"), cause, "format")
     return document.parse(Baseline)
 
 
+def _read_large(file: Path) -> Document:
+    """Read a file above the limit on what people write. Only `Baseline.save` makes one so large."""
+    try:
+        return Document(file, yaml.load(file.read_bytes(), yaml.CSafeLoader), {(): 1})
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(Place(file, 1), f"cannot be read: {error}") from None
+
+
 def find_baseline(key: Key, folder: Path) -> Path | None:
-    """The file in ``folder``, or else the packaged one."""
-    return next((root / key.path for root in (folder, PACKAGED) if (root / key.path).exists()), None)
-
-
-def baselines_on_any_chip(model: str, task: Task, folder: Path) -> Iterator[Baseline]:
+    """Return the key's file in `folder`, or else the packaged one, or None."""
     for root in (folder, PACKAGED):
-        for file in sorted((root / _file_name(model)).glob(f"{_file_name(task.name)}-*.yaml")):
+        if (root / key.path).exists():
+            return root / key.path
+    return None
+
+
+def baselines_of_task(model: str, task_name: str, folder: Path) -> Iterator[Baseline]:
+    """Yield the model's baselines for a task, with any settings and on any chip."""
+    for root in (folder, PACKAGED):
+        for file in sorted((root / _file_name(model)).glob(f"{_file_name(task_name)}-*.yaml")):
             baseline = read_baseline(file)
-            if (baseline.key.task, baseline.key.settings) == (task.name, task.settings):
+            if baseline.key.task == task_name:
                 yield baseline
+
+
+def require_folder(folder: Path) -> None:
+    """Raise HarnessError if `--baselines` names no folder. The default one need not exist."""
+    if not folder.is_dir() and folder.absolute() != _DEFAULT_FOLDER.absolute():
+        raise HarnessError(f"--baselines: there is no folder {folder}. Correct the path, or make the folder.")

@@ -1,27 +1,25 @@
-"""The three rules that judge a task's metrics, and the words for a failure."""
+"""Turns graded answers into metrics, and compares them with a baseline or a published score."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from statistics import fmean
-from typing import Any
 
-from harness.accuracy.baselines import Metric
-from harness.accuracy.client import LmEvalClient
-from harness.accuracy.gate import SEEN_Z, STANDARD_ERRORS, Gate, shuffled
-from harness.accuracy.lm_eval_proxy import LmEvalProxy, Response
+from harness.accuracy.baselines import Metric, mean_of_items
+from harness.accuracy.gate import SEEN_Z, Power
+from harness.accuracy.lm_eval_proxy import Response
+from harness.accuracy.plan import TaskPlan
 from harness.accuracy.score import Against, Score
 from harness.errors import HarnessError, suggestion
-from harness.matrix.tasks import Task
 
-PROMPT_SHOWN = 200  # characters, from its end
+STANDARD_ERRORS = 3  # how far a score may be below a published one
+ANSWERS_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Answer:
+    """One item's responses and scores: a line of `answers-*.jsonl`."""
+
     index: int
     name: str
     prompt: str
@@ -30,162 +28,184 @@ class Answer:
     scores: dict[str, float]
 
 
-@contextmanager
-def evaluate_items(
-    lm_eval: LmEvalProxy, client: LmEvalClient, items: int, concurrency: int
-) -> Iterator[Iterator[Answer]]:
-    """Leaving early drops the questions not yet sent, and waits until the server is idle.
-
-    Short answers finish first and are more often right, so the order of arrival would bias a verdict.
-    """
-
-    def answer(index: int) -> Answer:
-        doc = lm_eval.doc(index)
-        responses = client.send(doc)
-        prompt, target = doc.requests[0].text[-PROMPT_SHOWN:], doc.target[-PROMPT_SHOWN:]
-        return Answer(index, doc.name, prompt, target, responses, lm_eval.grade(index, responses))
-
-    pool = ThreadPoolExecutor(concurrency)
-    try:
-        futures = [pool.submit(answer, index) for index in shuffled(items)]
-        yield (future.result() for future in futures)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    for future in futures:
-        if not future.cancelled():
-            future.result()  # a request that failed after the verdict is still an error
-
-
-def measure(lm_eval: LmEvalProxy, answers: Sequence[Answer]) -> dict[str, Metric]:
-    """Every metric, from the answers to every item."""
-    by_metric: dict[str, dict[int, float]] = defaultdict(dict)
+def compute_metrics(plan: TaskPlan, answers: Sequence[Answer]) -> dict[str, Metric]:
+    """Return every metric, given the answers to every item."""
+    by_metric: dict[str, list[float | None]] = defaultdict(lambda: [None] * len(answers))
     for answer in answers:
         for name, score in answer.scores.items():
             by_metric[name][answer.index] = score
     metrics = {}
-    for name, scores in by_metric.items():
-        pairable = all(0 <= score <= 1 for score in scores.values())
-        items = [scores.get(index) for index in range(len(answers))] if pairable else None
-        metrics[name] = Metric(score=_rounded(name, fmean(scores.values())), items=items)
-    for name, total in lm_eval.aggregate({answer.index: answer.responses for answer in answers}).items():
+    for name, items in by_metric.items():
+        task_sizes = plan.info.task_sizes(name)
+        if all(item is None or 0 <= item <= 1 for item in items):
+            metrics[name] = Metric.from_items(items, task_sizes)
+        else:
+            metrics[name] = Metric(score=_rounded(name, mean_of_items(items, task_sizes)))
+    responses = {answer.index: answer.responses for answer in answers}
+    for name, total in plan.lm_eval.aggregate(responses).items():
         metrics[name] = Metric(score=_rounded(name, total.score), higher_is_better=total.higher_is_better)
     if not metrics:
-        raise HarnessError("the task has no metric that is a number.")
+        raise HarnessError(f"{plan.task.name} has no metric that is a number.")
     return metrics
+
+
+class Comparison:
+    """Compares answers with a baseline: item by item where a metric allows, else within a tolerance."""
+
+    def __init__(self, plan: TaskPlan, baseline: Mapping[str, Metric], against: Against) -> None:
+        self._plan = plan
+        self._task = plan.task
+        self._baseline = baseline
+        self._against = against
+        self._answers: list[Answer] = []
+        self._gates = {}
+        for name, metric in baseline.items():
+            if metric.items:
+                self._gates[name] = metric.gate(plan.task.drop, plan.task.repeats)
+
+    @property
+    def settled(self) -> bool:
+        """Return whether every metric has its verdict. One that failed must not hide another."""
+        return self._all_paired and all(gate.settled for gate in self._gates.values())
+
+    def add(self, answer: Answer) -> None:
+        self._answers.append(answer)
+        for name, gate in self._gates.items():
+            if answer.index not in gate.baseline:
+                continue
+            if not 0 <= answer.scores.get(name, math.nan) <= 1:
+                raise HarnessError(f"{answer.name} has no {name} from 0 to 1 to pair with its baseline.")
+            gate.add(answer.index, answer.scores[name])
+
+    def scores(self) -> list[Score]:
+        """Return a judged score for each metric of the baseline."""
+        task, scores = self._task, []
+        for name, gate in self._gates.items():
+            verdict = asdict(gate.verdict())
+            scores.append(
+                Score(task=task.name, metric=name, against=self._against, drop=task.drop, **verdict)
+            )
+        if not self._all_paired:
+            measured = compute_metrics(self._plan, self._answers)
+            for name in self._baseline:
+                if name not in self._gates:
+                    scores.append(self._within_tolerance(name, _metric_named(name, measured).score))
+        return scores
+
+    def not_judged(self, scores: Sequence[Score]) -> list[str]:
+        """Return a phrase for each reason why these scores might have passed with a real drop."""
+        phrases, weak = [], []
+        for score in scores:
+            if not score.passed:
+                continue
+            gate = self._gates.get(score.metric)
+            if not self._baseline[score.metric].can_fall(self._task.drop):
+                phrases.append(f"{score.metric} is too low to fall")
+            elif gate and gate.inconclusive:
+                weak.append(gate.power())
+        if weak:
+            weakest = max(weak, key=lambda power: power.smallest_drop() or math.inf)
+            phrases.append(f"cannot see a drop of {self._task.drop:g} ({self._remedy(weakest)})")
+        return phrases
+
+    def lost_answers(self, metric: str) -> list[Answer]:
+        """Return the answers that score less than they did."""
+        if metric not in self._gates:
+            return []
+        lost, expected = [], self._gates[metric].baseline
+        for answer in self._answers:
+            if answer.index in expected and round(expected[answer.index] - answer.scores[metric], 5) > 0:
+                lost.append(answer)
+        return lost
+
+    @property
+    def _all_paired(self) -> bool:
+        return len(self._gates) == len(self._baseline)
+
+    def _remedy(self, power: Power) -> str:
+        if self._plan.info.sampled and (repeats := power.repeats_to_see(self._task.drop)):
+            return f"`repeats: {repeats}` would"
+        if items := power.items_to_see(self._task.drop):
+            return f"about {items:,} items would"
+        return "raise `drop`"
+
+    def _within_tolerance(self, name: str, measured: float) -> Score:
+        baseline = self._baseline[name]
+        margin = self._task.tolerance * abs(baseline.score)
+        score = score_of_all_items(self._plan, name, measured)
+        score.baseline = baseline.score
+        score.against = self._against
+        score.smallest_drop = margin
+        if baseline.higher_is_better:
+            score.threshold = baseline.score - margin
+            score.passed = measured >= score.threshold
+        else:
+            score.threshold = baseline.score + margin
+            score.passed = measured <= score.threshold
+        return score
+
+
+def compare_with_published(
+    plan: TaskPlan, name: str, published: float, metrics: Mapping[str, Metric]
+) -> Score:
+    """Return the judged score. Nothing says which items the publisher got right, so they are not paired."""
+    metric = _metric_named(name, metrics)
+    measured = metric.score
+    if not 0 <= measured <= 1:
+        raise HarnessError(f"{name} is {measured}; a published score must be a share of the items.")
+    items: float = plan.info.items
+    if weights := metric.weights.values():
+        items = sum(weights) ** 2 / math.hypot(*weights) ** 2
+    error = math.sqrt((published * (1 - published) + measured * (1 - measured)) / items)
+    change = measured - published
+    score = score_of_all_items(plan, name, measured)
+    score.baseline = published
+    score.against = "published"
+    score.threshold = published - STANDARD_ERRORS * error
+    score.interval = (max(-1.0, change - 1.96 * error), min(1.0, change + 1.96 * error))
+    score.passed = measured >= score.threshold
+    if (smallest := (STANDARD_ERRORS + SEEN_Z) * error) <= published:
+        score.smallest_drop = smallest
+    return score
+
+
+def score_of_all_items(plan: TaskPlan, metric: str, score: float) -> Score:
+    """Return a score that is not yet compared with anything."""
+    return Score(
+        task=plan.task.name,
+        metric=metric,
+        score=score,
+        items_used=plan.info.items,
+        items_total=plan.info.items,
+        drop=plan.task.drop,
+        passed=True,
+    )
+
+
+def describe_drop(score: Score, heading: str, examples: Sequence[Answer], notes: Sequence[str]) -> str:
+    """Return the message for one metric that fell."""
+    lines = [f"Accuracy dropped. {score}."]
+    if examples:
+        lines.append(f"{heading}:")
+    for answer in examples[:ANSWERS_SHOWN]:
+        given = repr(answer.responses)
+        if len(answer.responses) == 1:
+            given = repr(answer.responses[0])
+        if len(given) > 300:
+            given = f"{given[:145]} ... {given[-150:]}"
+        lines.append(f"  {answer.name}: {answer.prompt!r}")
+        lines.append(f"    expected {answer.target!r}")
+        lines.append(f"    answered {given}")
+    return "\n".join([*lines, *notes])
 
 
 def _rounded(name: str, score: float) -> float:
     if not math.isfinite(score):
-        raise HarnessError(f"lm-eval's {name} came to {score}, which cannot be judged.")
+        raise HarnessError(f"lm-eval's {name} is {score}, which cannot be judged.")
     return float(f"{score:.6g}")
 
 
-FLIPS_SHOWN = 5
-
-
-class Comparison:
-    """Holds answers against a baseline: item by item where a metric allows, else within a tolerance."""
-
-    def __init__(self, task: Task, baseline: Mapping[str, Metric], against: Against, items: int) -> None:
-        self._task = task
-        self._baseline = baseline
-        self._against = against
-        self._items = items
-        self._expected = {name: metric.scored for name, metric in baseline.items() if metric.items}
-        self._gates = {name: Gate(len(scored), task.drop) for name, scored in self._expected.items()}
-        self._answers: list[Answer] = []
-
-    @property
-    def needs_every_item(self) -> bool:
-        return len(self._gates) < len(self._baseline)
-
-    @property
-    def settled(self) -> bool:
-        gates = self._gates.values()
-        return any(gate.failed for gate in gates) or all(gate.cleared for gate in gates)
-
-    def add(self, answer: Answer) -> None:
-        self._answers.append(answer)
-        for name, expected in self._expected.items():
-            if answer.index in expected:
-                if not 0 <= answer.scores.get(name, math.nan) <= 1:
-                    raise HarnessError(f"{answer.name} has no {name} from 0 to 1 to pair with its baseline.")
-                self._gates[name].add(expected[answer.index], answer.scores[name])
-
-    def scores(self, measured: Mapping[str, Metric]) -> list[Score]:
-        """``measured`` is needed only if every item is."""
-        # When one metric of a group fails early, another may not have met an item yet.
-        paired = [
-            Score(task=self._task.name, metric=name, against=self._against, **asdict(gate.verdict()))
-            for name, gate in self._gates.items()
-            if gate.items_used
-        ]
-        return paired + [
-            self._tolerated(name, measured) for name in self._baseline if name not in self._gates
-        ]
-
-    def flips(self, metric: str) -> list[str]:
-        """The first answers that lost score, as lines to show."""
-        expected = self._expected.get(metric, {})
-        lost = [each for each in self._answers if each.scores.get(metric, 1) < expected.get(each.index, 0)]
-        return [line for answer in lost[:FLIPS_SHOWN] for line in show(answer)]
-
-    def _tolerated(self, name: str, measured: Mapping[str, Metric]) -> Score:
-        baseline, score = self._baseline[name], _named(name, measured).score
-        margin = self._task.tolerance * abs(baseline.score)
-        sign = 1 if baseline.higher_is_better else -1
-        return Score(
-            **whole_task(self._task, name, score, self._items),
-            baseline=baseline.score,
-            against=self._against,
-            threshold=baseline.score - sign * margin,
-            smallest_drop=margin,
-            passed=sign * (baseline.score - score) <= margin,
-        )
-
-
-def against_published(task: Task, name: str, measured: Mapping[str, Metric], items: int) -> Score:
-    """Nothing says which items the publisher got right, so the two scores count as independent."""
-    assert task.published
-    published, score = task.published.scores[name], _named(name, measured).score
-    if not 0 <= score <= 1:
-        raise HarnessError(f"{name} came to {score}; only a share of items can be held to a published score.")
-    error = math.sqrt((published * (1 - published) + score * (1 - score)) / items)
-    threshold = published - STANDARD_ERRORS * error
-    return Score(
-        **whole_task(task, name, score, items),
-        baseline=published,
-        against="published",
-        threshold=threshold,
-        interval=(score - published - 1.96 * error, score - published + 1.96 * error),
-        smallest_drop=(STANDARD_ERRORS + SEEN_Z) * error,
-        passed=score >= threshold,
-    )
-
-
-def whole_task(task: Task, metric: str, score: float, items: int) -> dict[str, Any]:
-    return {"task": task.name, "metric": metric, "score": score, "items_used": items, "items_total": items}
-
-
-def wrong_answers(metric: str, answers: Sequence[Answer]) -> list[str]:
-    wrong = [answer for answer in answers if answer.scores.get(metric) == 0]
-    return [line for answer in wrong[:FLIPS_SHOWN] for line in show(answer)]
-
-
-def show(answer: Answer) -> list[str]:
-    given = answer.responses[0] if len(answer.responses) == 1 else answer.responses
-    return [
-        f"  {answer.name}: {answer.prompt!r}",
-        f"    expected {answer.target!r}",
-        f"    answered {_shortened(repr(given))}",
-    ]
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= 300 else f"{text[:145]} ... {text[-150:]}"
-
-
-def _named(name: str, measured: Mapping[str, Metric]) -> Metric:
-    if name not in measured:
-        raise HarnessError(f"the task has no metric '{name}'. {suggestion(name, measured)}")
-    return measured[name]
+def _metric_named(name: str, metrics: Mapping[str, Metric]) -> Metric:
+    if name not in metrics:
+        raise HarnessError(f"the task has no metric '{name}'. {suggestion(name, metrics)}")
+    return metrics[name]

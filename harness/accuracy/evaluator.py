@@ -2,11 +2,11 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 from weakref import WeakKeyDictionary
 
 from harness.accuracy.baselines import FORMAT, Baseline, Metric
@@ -14,91 +14,168 @@ from harness.accuracy.client import LmEvalClient
 from harness.accuracy.comparison import (
     Answer,
     Comparison,
-    against_published,
-    evaluate_items,
-    measure,
-    whole_task,
-    wrong_answers,
+    compare_with_published,
+    compute_metrics,
+    describe_drop,
+    score_of_all_items,
 )
-from harness.accuracy.plan import AccuracyConfig, TaskPlan, plan_task, runnable_tasks, stale
+from harness.accuracy.gate import shuffled
+from harness.accuracy.lm_eval_proxy import DatasetUnavailable
+from harness.accuracy.plan import AccuracyConfig, TaskPlan, plan_task, select_tasks, stale_baseline_error
 from harness.accuracy.score import Against, Score
 from harness.backends.base import Progress
+from harness.errors import Findings, HarnessError
 from harness.files import write_atomically
+from harness.server.errors import ServerFault
 from harness.server.server import Server
 
 _REPORT_SECONDS = 10
+_PROMPT_SHOWN = 200  # characters, from its end
 
 # What each server has answered, by baseline, kept from one of its checks to the next.
 _answered: WeakKeyDictionary[Server, dict[Path, list[Answer]]] = WeakKeyDictionary()
 
 
 class AccuracyEvaluator:
+    """The `accuracy` fixture. It adds to `scores` and `not_judged`, which go into the check's record."""
+
     def __init__(
-        self, server: Server, config: AccuracyConfig, progress: Progress, scores: list[Score]
+        self,
+        server: Server,
+        config: AccuracyConfig,
+        progress: Progress,
+        scores: list[Score],
+        not_judged: list[str],
     ) -> None:
-        self.plans = [plan_task(server.case, task, config) for task in runnable_tasks(server.case, config)]
         self.config = config
+        self.plans: list[TaskPlan] = []
         self._server = server
-        self._client = LmEvalClient(server)
         self._progress = progress
         self._scores = scores
+        self._not_judged = not_judged
         self._answered = _answered.setdefault(server, {})
+        self._unavailable: list[tuple[str, str]] = []  # a task's name, and why it has no data
+        runnable, self._skipped = select_tasks(server.case, config)
+        for task in runnable:
+            try:
+                self.plans.append(plan_task(server.case, task, config))
+            except DatasetUnavailable as error:
+                self._unavailable.append((task.name, str(error)))
+
+    @property
+    def awaits_baselines(self) -> bool:
+        """Return whether every task is optional and has no baseline yet."""
+        return not self.plans and not self._unavailable
 
     def check(self) -> None:
-        """Asserts that no task scores worse than its baseline. While recording, measures them instead."""
-        for plan in self.plans:
-            if self.config.recording:
-                self._record(plan)
-            elif plan.baseline:
-                if self._tokenizer(plan) != plan.baseline.tokenizer:
-                    raise stale(plan, "tokenizer or chat template", self.config)
-                self._compare(plan, plan.baseline.metrics, "baseline")
-            else:
-                self._compare_with_published(plan)
+        """Fail if a task scores worse than its baseline. While recording, measure the tasks instead."""
+        self._note_tasks_left_out()
+        self._judge_all(self._check_task, [why for _, why in self._unavailable])
 
     @contextmanager
     def assert_no_drop(self) -> Iterator[None]:
-        """Asserts that no task scores worse after the block, in which the server sleeps and wakes."""
-        before = [self._known_scores(plan) for plan in self.plans]
+        """Fail if a task scores worse after this block, in which the server sleeps and wakes."""
+        self._note_tasks_left_out()
+        before = {plan.key.path: self._scores_so_far(plan) for plan in self.plans}
         yield
-        for plan, metrics in zip(self.plans, before, strict=True):
-            self._compare(plan, metrics, "before sleep")
+        self._judge_all(lambda plan: self._compare(plan, before[plan.key.path], "before sleep"), [])
 
-    def _known_scores(self, plan: TaskPlan) -> Mapping[str, Metric]:
-        """This server's own scores, with the baseline's for the items that it was not asked.
+    def _note_tasks_left_out(self) -> None:
+        for task in self._skipped:
+            self._note(task.name, "no baseline")
+        for name, _ in self._unavailable:
+            self._note(name, "no dataset")
 
-        A server agrees with itself more than with a baseline, so a gate on these clears sooner.
+    def _note(self, task_name: str, reason: str) -> None:
+        phrase = f"task {task_name}: {reason}"
+        if phrase not in self._not_judged:
+            self._not_judged.append(phrase)
+
+    def _judge_all(self, judge: Callable[[TaskPlan], list[str]], errors: list[str]) -> None:
+        """Judge every task before raising, so that a waiver for one cannot hide another."""
+        findings = []
+        for plan in self.plans:
+            try:
+                findings += judge(plan)
+            except ServerFault:
+                raise
+            except HarnessError as error:
+                errors.append(str(error))
+        if findings:
+            raise Findings(findings + errors)
+        if errors:
+            raise HarnessError("\n".join(errors))
+
+    def _check_task(self, plan: TaskPlan) -> list[str]:
+        """Return a message for each of the task's metrics that fell."""
+        if self.config.recording:
+            self._record(plan)
+            return []
+        if plan.baseline is None:
+            return self._compare_with_published(plan)
+        if self._tokenizer_fingerprint(plan) != plan.baseline.tokenizer:
+            raise stale_baseline_error(plan, "tokenizer or chat template", self.config)
+        return self._compare(plan, plan.baseline.metrics, "baseline")
+
+    def _scores_so_far(self, plan: TaskPlan) -> Mapping[str, Metric]:
+        """Return this server's own scores, with the baseline's for the items that it did not answer.
+
+        A server agrees with itself more than with a baseline, so a gate on these settles sooner.
         """
         answers = self._answered.get(plan.key.path, [])
-        stored = plan.baseline.metrics if plan.baseline else {}
-        if len(answers) < plan.info.items:
-            if stored and all(metric.items for metric in stored.values()):
-                return {name: _overlaid(name, metric, answers) for name, metric in stored.items()}
-            answers = self._evaluate(plan)
-        return measure(plan.lm_eval, answers)
+        if len(answers) == plan.info.items:
+            return compute_metrics(plan, answers)
+        if plan.baseline is None or not all(metric.items for metric in plan.baseline.metrics.values()):
+            return compute_metrics(plan, self._evaluate(plan))
+        metrics = {}
+        for name, metric in plan.baseline.metrics.items():
+            items = list(metric.items or [])
+            for answer in answers:
+                items[answer.index] = answer.scores.get(name)
+            metrics[name] = Metric.from_items(items, metric.task_sizes)
+        return metrics
 
-    def _compare(self, plan: TaskPlan, baseline: Mapping[str, Metric], against: Against) -> None:
-        comparison = Comparison(plan.task, baseline, against, plan.info.items)
+    def _compare(self, plan: TaskPlan, baseline: Mapping[str, Metric], against: Against) -> list[str]:
+        comparison = Comparison(plan, baseline, against)
         answers = self._evaluate(plan, comparison)
-        scores = comparison.scores(measure(plan.lm_eval, answers) if comparison.needs_every_item else {})
-        file = self._keep(plan, answers, scores, "-woken" * (against == "before sleep"))
-        if failed := [score for score in scores if not score.passed]:
-            flips = comparison.flips(failed[0].metric)
-            source = [f"Baseline: {plan.baseline_file}"] * (against == "baseline")
-            _fail(failed, "Answers that were right before", flips, [*source, f"All answers: {file}"])
+        scores = comparison.scores()
+        for reason in comparison.not_judged(scores):
+            self._note(plan.task.name, reason)
+        if against == "baseline":
+            notes = [f"Baseline: {plan.baseline_file}", f"All answers: {self._save(plan, answers, scores)}"]
+        else:
+            notes = [f"All answers: {self._save(plan, answers, scores, '-woken')}"]
+        findings = []
+        for score in scores:
+            if not score.passed:
+                lost = comparison.lost_answers(score.metric)
+                findings.append(describe_drop(score, "Answers that were right before", lost, notes))
+        return findings
 
-    def _compare_with_published(self, plan: TaskPlan) -> None:
-        task, answers = plan.task, self._evaluate(plan)
+    def _compare_with_published(self, plan: TaskPlan) -> list[str]:
+        task = plan.task
         assert task.published
-        measured = measure(plan.lm_eval, answers)
-        scores = [against_published(task, name, measured, len(answers)) for name in task.published.scores]
-        file = self._keep(plan, answers, scores)
-        if failed := [score for score in scores if not score.passed]:
-            notes = [f"Published in: {task.published.source}", f"All answers: {file}"]
-            _fail(failed, "Some wrong answers", wrong_answers(failed[0].metric, answers), notes)
+        answers = self._evaluate(plan)
+        metrics = compute_metrics(plan, answers)
+        scores = []
+        for name, published in task.published.scores.items():
+            scores.append(compare_with_published(plan, name, published, metrics))
+        notes = [
+            f"Published in: {task.published.source}",
+            f"All answers: {self._save(plan, answers, scores)}",
+        ]
+        findings = []
+        for score in scores:
+            if not score.passed:
+                wrong = [answer for answer in answers if answer.scores.get(score.metric) == 0]
+                findings.append(describe_drop(score, "Some wrong answers", wrong, notes))
+            elif score.smallest_drop is None or score.smallest_drop > task.drop:
+                self._note(task.name, f"a published score cannot show a drop of {task.drop:g}")
+        return findings
 
     def _record(self, plan: TaskPlan) -> None:
-        task, case, answers = plan.task, self._server.case, self._evaluate(plan)
+        case = self._server.case
+        answers = self._evaluate(plan)
         provenance = {
             "date": time.strftime("%Y-%m-%d", time.gmtime()),
             "case": case.id,
@@ -110,47 +187,52 @@ class AccuracyEvaluator:
             key=plan.key,
             recorded=provenance | self.config.versions,
             prompts=plan.info.fingerprint,
-            tokenizer=self._tokenizer(plan),
-            metrics=measure(plan.lm_eval, answers),
+            tokenizer=self._tokenizer_fingerprint(plan),
+            add_bos_token=plan.add_bos_token,
+            metrics=compute_metrics(plan, answers),
         )
         candidate = Path("recorded", plan.key.path)
         baseline.save(self._server.folder / candidate)
-        published = task.published.scores if task.published else {}
-        scores = [
-            Score(
-                **whole_task(task, name, metric.score, len(answers)),
-                baseline=published.get(name),
-                against="published" if name in published else None,
-                passed=True,
-                recorded=str(candidate),
-            )
-            for name, metric in baseline.metrics.items()
-        ]
-        self._keep(plan, answers, scores)
+        scores = []
+        for name, metric in baseline.metrics.items():
+            score = score_of_all_items(plan, name, metric.score)
+            score.recorded = str(candidate)
+            if plan.task.published and name in plan.task.published.scores:
+                score.baseline = plan.task.published.scores[name]
+                score.against = "published"
+            scores.append(score)
+        self._save(plan, answers, scores)
 
     def _evaluate(self, plan: TaskPlan, comparison: Comparison | None = None) -> list[Answer]:
-        task, items = plan.task, plan.info.items
-        answers, reported = [], time.monotonic()
-        with evaluate_items(plan.lm_eval, self._client, items, task.concurrency) as arriving:
+        """Return the server's answers: to every item, or to as many as the comparison needs."""
+        answers = []
+        reported = time.monotonic()
+        with evaluate_items(plan, self._client(plan)) as arriving:
             for answer in arriving:
                 answers.append(answer)
                 if comparison:
                     comparison.add(answer)
-                    if comparison.settled and not (self.config.every_item or comparison.needs_every_item):
+                    if comparison.settled and not self.config.every_item:
                         break
                 if time.monotonic() > reported + _REPORT_SECONDS:
                     reported = time.monotonic()
-                    self._progress(f"{task.name}: {len(answers):,} of at most {items:,} items")
+                    self._progress(f"{plan.task.name}: {len(answers):,} of at most {plan.info.items:,} items")
         self._answered[plan.key.path] = answers
         return answers
 
-    def _tokenizer(self, plan: TaskPlan) -> str:
-        prompt = plan.lm_eval.doc(0).requests[0].prompt
-        return self._client.tokenizer_fingerprint(plan.info.sample, prompt)
+    def _client(self, plan: TaskPlan) -> LmEvalClient:
+        return LmEvalClient(
+            self._server, add_bos_token=plan.add_bos_token, think_end_token=plan.task.think_end_token
+        )
 
-    def _keep(self, plan: TaskPlan, answers: Sequence[Answer], scores: list[Score], suffix: str = "") -> Path:
+    def _tokenizer_fingerprint(self, plan: TaskPlan) -> str:
+        prompt = plan.lm_eval.doc(0).requests[0].prompt
+        return self._client(plan).tokenizer_fingerprint(plan.info.sample, prompt)
+
+    def _save(self, plan: TaskPlan, answers: Sequence[Answer], scores: list[Score], suffix: str = "") -> Path:
+        """Keep the scores, write the answers to a file, and return its path."""
         name = f"answers-{plan.key.path.stem}{suffix}.jsonl"
-        lines = (json.dumps(asdict(answer), ensure_ascii=False) + "\n" for answer in answers)
+        lines = [json.dumps(asdict(answer), ensure_ascii=False) + "\n" for answer in answers]
         write_atomically(self._server.folder / name, "".join(lines))
         for score in scores:
             self._scores.append(score.model_copy(update={"answers": name}))
@@ -158,12 +240,36 @@ class AccuracyEvaluator:
         return self._server.folder / name
 
 
-def _overlaid(name: str, metric: Metric, answers: Sequence[Answer]) -> Metric:
-    own = {answer.index: answer.scores.get(name) for answer in answers}
-    items = [own.get(index, stored) for index, stored in enumerate(metric.items or [])]
-    return Metric(score=fmean(item for item in items if item is not None), items=items)
+@contextmanager
+def evaluate_items(plan: TaskPlan, client: LmEvalClient) -> Iterator[Iterator[Answer]]:
+    """Send many items at once, and yield the graded answers in the one fixed order.
 
+    Short answers finish first and are more often right, so the order of arrival would bias a verdict.
+    Leaving early drops the items not yet sent, and waits until the server is idle.
+    """
 
-def _fail(failed: Sequence[Score], heading: str, examples: Sequence[str], notes: Sequence[str]) -> None:
-    lines = [f"Accuracy dropped. {score}." for score in failed]
-    raise AssertionError("\n".join([*lines, *([f"{heading}:", *examples] if examples else []), *notes]))
+    def evaluate(index: int) -> Answer:
+        doc = plan.lm_eval.doc(index)
+        responses = client.send(doc, requests)
+        return Answer(
+            index=index,
+            name=doc.name,
+            prompt=doc.requests[0].text[-_PROMPT_SHOWN:],
+            target=doc.target[-_PROMPT_SHOWN:],
+            responses=responses,
+            scores=plan.lm_eval.grade(index, responses),
+        )
+
+    # Two pools, so that a few items with many repeats still keep the server busy.
+    docs = ThreadPoolExecutor(plan.task.concurrency)
+    requests = ThreadPoolExecutor(plan.task.concurrency)
+    try:
+        futures = [docs.submit(evaluate, index) for index in shuffled(plan.info.items)]
+        yield (future.result() for future in futures)
+        docs.shutdown(cancel_futures=True)
+    finally:
+        docs.shutdown(wait=False, cancel_futures=True)
+        requests.shutdown(wait=False, cancel_futures=True)
+    for future in futures:
+        if not future.cancelled():
+            future.result()  # a request that failed after the verdict is still an error

@@ -1,4 +1,4 @@
-"""Talks to the one process in which a run loads lm-eval and its tasks, for all its cases."""
+"""Starts the one process in which a run loads lm-eval, talks to it, and defines the values that pass."""
 
 import os
 import shutil
@@ -17,6 +17,11 @@ from harness.errors import HarnessError
 from harness.matrix.tasks import Task
 from harness.secrets import scrub
 
+LOG_NAME = "lm-eval.log"
+DEADLINE_SECONDS = 1800  # loading a task may download its data
+
+_SOCKET_LINK = ".lm-eval"
+
 # Text, or for a chat the part of a request that holds `messages` and the template's options.
 Prompt = str | dict[str, Any]
 
@@ -24,8 +29,14 @@ Prompt = str | dict[str, Any]
 Response = str | tuple[float, bool] | float
 
 
+class DatasetUnavailable(HarnessError):
+    """A task's data is not cached and cannot be fetched. Checks that need no task can still run."""
+
+
 @dataclass(frozen=True)
 class Request:
+    """One of lm-eval's requests to a model."""
+
     kind: Literal["generate_until", "loglikelihood", "loglikelihood_rolling"]
     prompt: Prompt
     continuation: str = ""
@@ -37,10 +48,14 @@ class Request:
             return self.prompt
         return "\n".join(str(message["content"]) for message in self.prompt["messages"])
 
+    @property
+    def sampled(self) -> bool:
+        return float(self.gen_kwargs.get("temperature") or 0) > 0
+
 
 @dataclass(frozen=True)
 class Doc:
-    """One item of a task. Multiple choice takes a request for each choice."""
+    """One item of a task. It has a request for each choice, and for each repeat."""
 
     name: str  # lm-eval's task and doc_id
     requests: tuple[Request, ...]
@@ -51,10 +66,22 @@ class Doc:
 class TaskInfo:
     """A task or group, as one numbered list of items."""
 
-    items: int
+    sizes: list[int]  # the number of items in each of a group's tasks
+    unweighted: set[str]  # the metrics for which the group takes the mean of its tasks, not of its items
+    sampled: bool
     fingerprint: str  # of every prompt and target, and of how answers are graded
     sample: str  # text from across the items, to try a tokenizer on
     lm_eval_version: str
+
+    @property
+    def items(self) -> int:
+        return sum(self.sizes)
+
+    def task_sizes(self, metric: str) -> list[int] | None:
+        """Return the sizes if the metric, such as `acc,none`, counts each task equally."""
+        if metric in self.unweighted or metric.partition(",")[0] in self.unweighted:
+            return self.sizes
+        return None
 
 
 @dataclass(frozen=True)
@@ -65,17 +92,11 @@ class AggregateMetric:
     higher_is_better: bool
 
 
-LOG_NAME = "lm-eval.log"
-DEADLINE_SECONDS = 1800  # loading a task may download its data
-
-_SOCKET_LINK = ".lm_eval"
-
-
 @contextmanager
 def running_lm_eval(folder: Path) -> Iterator[None]:
-    """While it lasts, ``LmEvalProxy(folder, task)`` works in any process."""
+    """Run the process. Inside this block, `LmEvalProxy(folder, task)` works in any process."""
     # Only this user may enter the folder. It is not under TMPDIR, which may be too long for a socket.
-    address = Path(tempfile.mkdtemp(prefix="npu-matrix-lm_eval-", dir="/tmp")) / "socket"
+    address = Path(tempfile.mkdtemp(prefix="npu-matrix-lm-eval-", dir="/tmp")) / "socket"
     folder.mkdir(parents=True, exist_ok=True)
     link = folder / _SOCKET_LINK
     link.unlink(missing_ok=True)
@@ -102,7 +123,7 @@ def running_lm_eval(folder: Path) -> Iterator[None]:
 
 
 class LmEvalProxy:
-    """One task's `LoadedTask`, from afar. The first call loads it. Safe to share between threads."""
+    """Calls one task's `LoadedTask` in lm-eval's process. The first call loads it. Safe in threads."""
 
     def __init__(self, folder: Path, task: Task) -> None:
         self._folder = folder
@@ -122,14 +143,15 @@ class LmEvalProxy:
         return cast(dict[str, AggregateMetric], self._call("aggregate", responses))
 
     def _call(self, method: str, *arguments: object) -> Any:
+        reply: Any = HarnessError(f"lm-eval gave no answer in {DEADLINE_SECONDS} s.")
         try:
-            with Client(str((self._folder / _SOCKET_LINK).readlink())) as lm_eval:
-                lm_eval.send((self._task, method, arguments))
-                late = HarnessError(f"lm-eval gave no answer in {DEADLINE_SECONDS} s.")
-                reply = lm_eval.recv() if lm_eval.poll(DEADLINE_SECONDS) else late
+            with Client(str((self._folder / _SOCKET_LINK).readlink())) as worker:
+                worker.send((self._task, method, arguments))
+                if worker.poll(DEADLINE_SECONDS):
+                    reply = worker.recv()
         except (EOFError, OSError):
             reply = HarnessError("lm-eval's process has ended.")
         if isinstance(reply, HarnessError):
             cause = scrub(str(reply), os.environ)
-            raise HarnessError(f"task {self._name}: {cause}\nlm-eval's log: {self._folder / LOG_NAME}")
+            raise type(reply)(f"task {self._name}: {cause}\nlm-eval's log: {self._folder / LOG_NAME}")
         return reply

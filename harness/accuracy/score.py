@@ -4,10 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from harness.matrix.tasks import DEFAULT_DROP
+
 Against = Literal["baseline", "published", "before sleep"]
 
 
 class Score(BaseModel):
+    """A measured score, what it was compared with, and the result."""
+
     task: str
     metric: str
     score: float
@@ -19,6 +23,7 @@ class Score(BaseModel):
     items_total: int
     lost: int = 0
     gained: int = 0
+    drop: float = DEFAULT_DROP  # the loss that the task asks the gate to see
     smallest_drop: float | None = None
     passed: bool
     answers: str | None = None  # the per-item file, relative to the case's folder
@@ -29,14 +34,13 @@ class Score(BaseModel):
         items = f"on {self.items_used:,} of {self.items_total:,} items"
         if self.baseline is None:
             return f"{subject} {items}"
-        parts = [f"{subject} against {self.baseline:.4f} ({self.against}) {items}"]
+        text = f"{subject} against {self.baseline:.4f} ({self.against}) {items}"
         if self.recorded:
-            parts += ["recorded, not judged"]
+            return f"{text}; recorded, not judged"
+        if self.threshold is None:
+            text += f"; {self.lost} lost, {self.gained} gained"
         else:
-            paired = self.threshold is None
-            parts += [
-                f"{self.lost} lost, {self.gained} gained" if paired else f"the limit is {self.threshold:.4f}"
-            ]
-            seen = self.smallest_drop
-            parts += ["could see only a collapse" if seen is None else f"could see a drop of {seen:.3f}"]
-        return "; ".join(parts)
+            text += f"; the limit is {self.threshold:.4f}"
+        if self.smallest_drop is None:
+            return f"{text}; could see only a collapse"
+        return f"{text}; could see a drop of {self.smallest_drop:.3f}"

@@ -21,13 +21,15 @@ class Published(Schema):
 
 
 class Task(Schema):
+    """An lm-eval task or group, and how to judge its scores."""
+
     name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] = Field(
         description="An lm-eval task or group."
     )
     include_path: str | None = Field(None, description="A folder of your own task files.")
     dataset_path: str | None = Field(None, description="A folder or hub id in place of the task's data.")
 
-    # What the model is asked. The names and defaults are lm-eval's.
+    # What the model is asked. The names are lm-eval's.
     num_fewshot: int | None = Field(None, ge=0)
     apply_chat_template: bool = False
     fewshot_as_multiturn: bool = True
@@ -35,6 +37,13 @@ class Task(Schema):
     chat_template_kwargs: Options = Field({}, description="Such as {enable_thinking: false}.")
     gen_kwargs: Options = Field({}, description="Such as {max_gen_toks: 512}.")
     limit: int | None = Field(None, gt=0, description="Only the first items of each task.")
+    add_bos_token: bool | None = Field(
+        None, description="Let the tokenizer add its BOS token. Default: as the baseline did, or else true."
+    )
+    think_end_token: str | None = Field(
+        None, min_length=1, description="Grade only the text after this, such as '</think>'."
+    )
+    repeats: int = Field(1, gt=0, le=1024, description="Samples of each item. Its score is their mean.")
     confirm_run_unsafe_code: bool = Field(False, description="Let the task run code that the model wrote.")
 
     # How the answers are judged.
@@ -53,8 +62,9 @@ class Task(Schema):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What changes the questions, where it is not the default: a part of a baseline's key."""
+        """Return the settings that change the requests and are not at their default, for a baseline's key."""
         asked = {"num_fewshot", "apply_chat_template", "system_instruction", "gen_kwargs", "limit"}
+        asked |= {"think_end_token", "repeats"}
         if self.apply_chat_template:
             asked |= {"fewshot_as_multiturn", "chat_template_kwargs"}
         return self.model_dump(include=asked, exclude_defaults=True)

@@ -1,6 +1,9 @@
 import json
 import re
 import shutil
+import threading
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import count
 from pathlib import Path
 
@@ -26,6 +29,7 @@ class FakeServer:
         self.is_wrong = lambda number: number % 10 == 0
         self.before_reply = lambda number: None
         self.first_token = 0
+        self.bos = ""
         self.logprob = -1.0
         self.bodies = []
         folder.mkdir(parents=True)
@@ -34,6 +38,7 @@ class FakeServer:
     def post(self, path, body):
         text = body.get("prompt") or "".join(message["content"] for message in body.get("messages", []))
         if path == "/tokenize":
+            text = self.bos * body["add_special_tokens"] + text
             return {"tokens": [self.first_token + ord(character) for character in text]}
         if path == "/detokenize":
             return {"prompt": "".join(map(chr, body["tokens"]))}
@@ -63,8 +68,9 @@ class Bench:
         self._run_folder = run_folder
         self._numbers = count()
 
-    def matrix(self, **task):
-        model = {"source": "org/model", "tasks": [{"name": "say", "include_path": str(TASKS)} | task]}
+    def matrix(self, serve=None, then=(), **task):
+        tasks = [{"name": "say", "include_path": str(TASKS)} | each for each in (task, *then)]
+        model = {"source": "org/model", "serve": serve, "tasks": tasks}
         file = self.folder / "matrix.yaml"
         file.write_text(
             json.dumps({"backend": "cpu", "models": {"m": model}, "axes": {"model": ["m"]}}, indent=1)
@@ -77,11 +83,11 @@ class Bench:
         return FakeServer(case, self.folder / "run" / "cases" / f"m{next(self._numbers)}")
 
     def evaluator(self, server, chip="cpu", recording=False, every_item=False):
-        self.scores = []
+        self.scores, self.not_judged = [], []
         config = AccuracyConfig(
             self._run_folder, self.baselines, chip, recording, every_item, "  HOW TO RECORD", {}
         )
-        return AccuracyEvaluator(server, config, lambda text: None, self.scores)
+        return AccuracyEvaluator(server, config, lambda text: None, self.scores, self.not_judged)
 
     def check(self, server, **config):
         self.evaluator(server, **config).check()
@@ -94,10 +100,40 @@ class Bench:
         return next(self.baselines.rglob("*.yaml"))
 
 
+class _ClosedHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        self.send_error(403)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
 @pytest.fixture(scope="package")
-def run_folder(tmp_path_factory):
+def hub():
+    """Stand for Hugging Face, on loopback: refuse each request, and keep its path."""
+    with HTTPServer(("127.0.0.1", 0), _ClosedHub) as server:
+        server.paths = []
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="package")
+def run_folder(tmp_path_factory, hub):
     folder = tmp_path_factory.mktemp("lm_eval")
-    with running_lm_eval(folder):
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+            patch.setenv("HF_HOME", str(folder / "hf"))
+            patch.setenv("HF_DATASETS_CACHE", str(folder / "datasets"))
+            patch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+            patch.setenv("no_proxy", "127.0.0.1")
+            for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_TOKEN"):
+                patch.delenv(name, raising=False)
+            stack.enter_context(running_lm_eval(folder))
         yield folder
 
 

@@ -1,10 +1,12 @@
 import pytest
 
-from harness.accuracy.baselines import read_baseline
+from harness.accuracy.baselines import Baseline, Key, Metric, read_baseline
 from harness.accuracy.lint import findings
+from harness.checks import recorded
+from harness.checks.reference import Reference
 from harness.cli.main import main
-from harness.errors import InputError
-from harness.results.record import CaseResult, CheckResult, Run
+from harness.errors import HarnessError, InputError
+from harness.results.record import CaseResult, CheckResult, Run, case_folder
 
 
 @pytest.fixture
@@ -111,6 +113,10 @@ def test_a_damaged_baseline_is_refused_with_its_line(bench, old, new, words):
 
 
 def test_lint_finds_a_task_too_small_for_its_drop(bench):
+    with pytest.raises(HarnessError, match="--baselines: there is no folder"):
+        findings(bench.matrix(), bench.baselines)
+    bench.baselines.mkdir()
+
     def messages(**task):
         return [finding.message for finding in findings(bench.matrix(**task), bench.baselines)]
 
@@ -119,8 +125,47 @@ def test_lint_finds_a_task_too_small_for_its_drop(bench):
     assert messages(limit=8) == ["say has 8 items, too few to see a drop of 0.03. Use more."]
     assert messages(limit=200) == [
         "say has 200 items, too few to see a drop of 0.03. "
-        "Use more, or set `drop: 0.119`, the least that it can see."
+        "Use more, or set `drop: 0.093`, the least that it can see."
     ]
-    assert messages(limit=200, drop=0.119) == []
+    assert messages(limit=200, drop=0.093) == []
     bench.adopt()
     assert "say has 300 items" in messages()[0]
+
+
+def test_accept_refuses_a_baseline_too_low_to_fall(bench, record, accept):
+    code, text = accept(record(40), "--allow-lower")
+    assert code == 2
+    assert "too low to fall (exact_match,digits 0.0000)" in text
+    assert not bench.baselines.exists()
+
+
+def test_accept_writes_nothing_if_a_reference_differs(bench, record, accept):
+    def run_with(logprob, wrong):
+        run = record(wrong)
+        logprobs = dict.fromkeys(range(1, 40), logprob)
+        reference = Reference(
+            format=1, source="a test", noise=0.01, tokens=list(range(40)), logprobs=logprobs, samples=[]
+        )
+        recorded.offer(bench.server().case, reference, case_folder(bench.folder / "run", run.cases[0].id))
+        return run
+
+    def files():
+        return {file: file.read_bytes() for file in bench.baselines.rglob("*.*")}
+
+    assert "none -> a first reference" in accept(run_with(-1.0, wrong=4))[1]
+    before, broken = files(), run_with(-5.0, wrong=2)
+    code, text = accept(broken)
+    assert (code, files()) == (2, before)
+    assert "logprobs differ from the old reference" in text
+    assert accept(broken, "--allow-lower")[1].count("wrote") == 2
+    assert not set(files().values()) & set(before.values())
+
+
+def test_a_very_large_baseline_reads_back(tmp_path):
+    metric = Metric(score=0.123456, items=[0.123456] * 14_042)
+    key = Key(model="m", task="t", settings={"num_fewshot": 5}, precision="bfloat16", chip="a2")
+    metrics = {f"f{number},none": metric for number in range(8)}
+    baseline = Baseline(format=1, key=key, prompts="0123", tokenizer="1e5", metrics=metrics)
+    baseline.save(tmp_path / "large.yaml")
+    assert (tmp_path / "large.yaml").stat().st_size > 1_000_000
+    assert read_baseline(tmp_path / "large.yaml") == baseline

@@ -2,17 +2,21 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
 import harness
 from harness.accuracy.baselines import PACKAGED, read_baseline
 from harness.accuracy.gate import shuffled
-from harness.accuracy.lm_eval_proxy import LmEvalProxy
-from harness.errors import HarnessError
+from harness.accuracy.lm_eval_proxy import DatasetUnavailable, LmEvalProxy
+from harness.errors import Findings, HarnessError
 from harness.matrix.tasks import Task
 from harness.server.errors import RequestFailed
 
+from .conftest import TASKS
+
+SAMPLED = {"temperature": 0.6}
 METRIC = "exact_match,digits"
 PUBLISHED = {"scores": {METRIC: 0.9}, "source": "a paper"}
 
@@ -23,7 +27,7 @@ def test_a_healthy_server_passes_early_unless_every_item_is_asked_for(bench):
     (score,) = bench.check(server)
     assert score.passed
     assert score.items_used <= len(server.bodies) < 200
-    assert f"on {score.items_used} of 300 items; 0 lost, 0 gained; could see a drop of 0.05" in str(score)
+    assert f"on {score.items_used} of 300 items; 0 lost, 0 gained; could see a drop of 0.045" in str(score)
     (score,) = bench.check(bench.server(), every_item=True)
     assert (score.items_used, score.score, score.baseline) == (300, 0.9, 0.9)
 
@@ -55,7 +59,7 @@ def test_items_are_judged_in_their_order_and_a_slow_one_holds_up_no_others(bench
     server.before_reply = hold_the_first
     (score,) = bench.check(server, recording=True)
     lines = (server.folder / score.answers).read_text().splitlines()
-    assert [json.loads(line)["index"] for line in lines] == order
+    assert [json.loads(line)["index"] for line in lines] == list(order)
 
 
 def refuse():
@@ -85,7 +89,8 @@ def test_no_baseline_is_an_error_with_the_way_to_record_one(bench):
             HarnessError, match=f"m has no baseline for say in bfloat16 on {chip}(?s:.*)HOW TO"
         ):
             bench.check(server, chip=chip)
-    assert bench.evaluator(bench.server(limit=20, required=False), chip="a3").plans == []
+    assert bench.check(bench.server(limit=20, required=False), chip="a3") == []
+    assert bench.not_judged == ["task say: no baseline"]
     assert bench.check(bench.server(limit=20, required=False))
 
 
@@ -217,3 +222,148 @@ def test_the_plugin_imports_no_large_library():
     code = "import sys, harness.plugin.accuracy; print(*{name.partition('.')[0] for name in sys.modules})"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not {"lm_eval", "datasets", "numpy", "torch", "transformers"} & set(imported.stdout.split())
+
+
+def test_editing_an_optional_task_does_not_turn_its_gate_off(bench):
+    bench.adopt(limit=20)
+    with pytest.raises(HarnessError, match=r"are \{'limit': 30\}, and .* recorded with \{'limit': 20\}"):
+        bench.check(bench.server(limit=30, required=False))
+    assert bench.check(bench.server(limit=30, required=False, then=[{"limit": 20}]))[0].passed
+    assert "task say: no baseline" in bench.not_judged
+
+
+@pytest.mark.parametrize("serve", [{"hf-overrides": {"rope_theta": 1e6}}, {"load-format": "dummy"}])
+def test_options_that_change_the_answers_need_their_own_baseline(bench, serve):
+    plain = bench.adopt(limit=20)
+    assert plain.name == "say-7bfe3909-bfloat16-cpu.yaml"
+    with pytest.raises(HarnessError, match="These options change the answers"):
+        bench.check(bench.server(limit=20, serve=serve))
+    bench.adopt(limit=20, serve=serve)
+    assert bench.check(bench.server(limit=20, serve=serve))[0].passed
+    for file in bench.baselines.rglob("*.yaml"):
+        assert bench.baselines / read_baseline(file).key.path == file
+
+
+def test_each_task_and_metric_that_fell_is_a_finding_of_its_own(bench):
+    tasks = {"name": "everything", "limit": 20, "then": [{"limit": 20}]}
+    bench.adopt(**tasks)
+    server = bench.server(**tasks)
+    server.is_wrong = lambda number: True
+    with pytest.raises(Findings) as failure:
+        bench.check(server)
+    subjects = {finding.partition(":")[0] for finding in failure.value.findings}
+    assert subjects == {
+        f"Accuracy dropped. {subject}"
+        for subject in (f"everything {METRIC}", "everything acc,none", f"say {METRIC}")
+    }
+
+
+def test_a_baseline_too_low_to_fall_is_refused(bench):
+    bench.adopt(limit=8)
+    with pytest.raises(HarnessError, match=r"too low to fall \(exact_match,digits 0.8750\)"):
+        bench.check(bench.server(limit=8))
+
+
+def test_a_task_that_cannot_see_its_drop_says_what_would(bench):
+    bench.adopt(limit=20)
+    bench.check(bench.server(limit=20))
+    assert bench.not_judged == ["task say: cannot see a drop of 0.03 (about 500 items would)"]
+    bench.adopt(limit=20, gen_kwargs=SAMPLED)
+    bench.check(bench.server(limit=20, gen_kwargs=SAMPLED))
+    assert bench.not_judged == ["task say: cannot see a drop of 0.03 (`repeats: 64` would)"]
+
+
+def test_each_item_and_repeat_has_its_own_seed_in_every_run(bench):
+    task = {"name": "twice", "limit": 5, "repeats": 4, "gen_kwargs": SAMPLED, "concurrency": 1}
+    seeds = []
+    for _ in range(2):
+        server = bench.server(**task)
+        server.is_wrong = lambda number, server=server: len(server.bodies) % 8 == 1
+        (score,) = bench.check(server, recording=True)
+        seeds.append([body["seed"] for body in server.bodies])
+    assert seeds[0] == seeds[1]
+    assert len(set(seeds[0])) == 5 * 2 * 4
+    assert score.score == 0.75
+    with pytest.raises(HarnessError, match="`repeats` needs sampling"):
+        bench.check(bench.server(limit=1, repeats=2), recording=True)
+
+
+def test_a_group_that_counts_its_tasks_equally_is_scored_and_judged_so(bench):
+    bench.adopt(name="uneven", limit=100)
+    published = {"scores": {METRIC: 0.9}, "source": "a paper"}
+    for chip in ("cpu", "a3"):  # against its baseline, then against the published score
+        server = bench.server(name="uneven", limit=100, published=published)
+        server.is_wrong = lambda number: number >= 500  # the large task gains 10, and the small one loses 18
+        with pytest.raises(Findings, match=r"0\.5000 against 0\.9000"):
+            bench.check(server, chip=chip, every_item=True)
+
+
+def test_prompts_get_the_tokenizers_bos_token_unless_the_baseline_had_none(bench):
+    def prompts(recording, **task):
+        server = bench.server(name="parity", limit=20, **task)
+        server.bos = "^"
+        bench.check(server, recording=recording)
+        return {"".join(map(chr, body["prompt"])) for body in server.bodies}
+
+    assert "^say 3 odd" in prompts(recording=True)
+    assert "say 3odd" in prompts(recording=True, apply_chat_template=True)
+    file = bench.adopt(name="parity", limit=20, add_bos_token=False)
+    assert "add_bos_token" not in file.read_text()
+    assert "say 3 odd" in prompts(recording=False)
+    with pytest.raises(HarnessError, match="the tokenizer or chat template of parity changed"):
+        prompts(recording=False, add_bos_token=True)
+
+
+def test_only_the_answer_of_a_thinking_model_is_graded(bench):
+    server = bench.server(limit=1, think_end_token="</think>")
+    server.before_reply = lambda number: {"text": "Is it 7?\nNo.</think>\n\n0\n8"}
+    assert bench.check(server, recording=True)[0].score == 1
+    assert (server.bodies[0]["stop"], server.bodies[0]["add_special_tokens"]) == ([], True)
+
+
+def test_the_tokens_of_prompt_logprobs_in_flight_are_limited(bench, monkeypatch):
+    monkeypatch.setattr("harness.accuracy.client.PROMPT_LOGPROB_TOKENS", 25, raising=False)
+    server, in_flight, seen = bench.server(name="parity", limit=10, concurrency=16), [], []
+
+    def linger(number):
+        in_flight.append(number)
+        time.sleep(0.005)
+        seen.append(len(in_flight))
+        in_flight.pop()
+
+    server.before_reply = linger
+    bench.check(server, recording=True)
+    assert max(seen) <= 2  # each has 9 or 10 tokens
+    monkeypatch.setattr("harness.accuracy.client.PROMPT_LOGPROB_TOKENS", 1)
+    assert bench.check(server, recording=True)[0].score == 0.9
+
+
+def write_dataset(folder):
+    folder.mkdir()
+    rows = [json.dumps({"text": f"say {number}", "word": str(number)}) for number in range(3)]
+    (folder / "test.jsonl").write_text("\n".join(rows))
+    return str(folder)
+
+
+def test_prompts_do_not_depend_on_the_cache_or_on_earlier_tasks(run_folder, tmp_path):
+    data = write_dataset(tmp_path / "drawn")
+    fingerprints = set()
+    for drop in (0.1, 0.2):  # so that the task is loaded twice
+        task = Task(name="shuffled", include_path=str(TASKS), dataset_path=data, drop=drop)
+        fingerprints.add(LmEvalProxy(run_folder, task).info().fingerprint)
+    assert len(fingerprints) == 1
+    assert not list((run_folder / "datasets").rglob("cache-*.arrow"))
+
+
+def test_a_cached_dataset_needs_no_request_and_a_missing_one_names_the_remedy(run_folder, tmp_path, hub):
+    def items(dataset):
+        task = Task(name="shuffled", include_path=str(TASKS), dataset_path=dataset)
+        return LmEvalProxy(run_folder, task).info().items
+
+    items(write_dataset(tmp_path / "numbers"))
+    (run_folder / "datasets" / "numbers").rename(run_folder / "datasets" / "org___numbers")
+    hub.paths.clear()
+    assert (items("org/numbers"), hub.paths) == (3, [])
+    with pytest.raises(DatasetUnavailable, match=r"dataset org/missing(?s:.*)HF_ENDPOINT=.*`dataset_path`"):
+        items("org/missing")
+    assert any("org/missing" in path for path in hub.paths)

@@ -1,13 +1,15 @@
+import json
 import re
 import shlex
 
+from harness.results.record import load_run
 from tests.standin.host import StandinHost
 
 from .conftest import TASKS
 
 MATRIX = """
 models:
-  mine: {{source: {source}, tasks: {{name: parity, include_path: {tasks}, limit: 10}}}}
+  mine: {{source: {source}, tasks: {{name: parity, include_path: {tasks}, limit: 40}}}}
 axes: {{model: mine, parallel: [tp1, tp2]}}
 """
 
@@ -26,4 +28,32 @@ def test_the_commands_that_a_missing_baseline_prints_lead_to_a_green_run(tmp_pat
 
     gated = host.npu_matrix("run", "-k", "test_accuracy")
     assert gated.exit_code == 0, gated.output
-    assert gated.output.count("(baseline) on 10 of 10 items; 0 lost, 0 gained") >= 2
+    assert gated.output.count("(baseline) on 40 of 40 items; 0 lost, 0 gained") >= 2
+
+    mistyped = host.npu_matrix("run", "--baselines", "fixtures/baselnes")
+    assert mistyped.exit_code != 0
+    assert "--baselines: there is no folder" in mistyped.output
+
+
+def test_a_dataset_that_cannot_be_had_costs_only_the_accuracy_check(tmp_path):
+    host = StandinHost(tmp_path)
+    (tmp_path / "empty").mkdir()
+    lost = {"name": "shuffled", "include_path": str(TASKS), "dataset_path": str(tmp_path / "empty")}
+    lost["published"] = {"scores": {"acc,none": 0.5}, "source": "a paper"}
+    model = {
+        "source": str(tmp_path / "models" / "toy"),
+        "tasks": [lost, {"name": "gsm8k", "required": False}],
+    }
+    host.write_matrix(f"models: {{mine: {json.dumps(model)}}}\naxes: {{model: mine, sleep: 1}}\n")
+
+    done = host.npu_matrix(
+        "run", "-k", "test_label or test_accuracy or test_waking", f"--results={tmp_path}/run"
+    )
+    (case,) = load_run(tmp_path / "run").cases
+    checks = {check.name: check for check in case.checks}
+    outcomes = {name: check.outcome for name, check in checks.items()}
+    assert outcomes == {"test_label": "passed", "test_accuracy": "error", "test_waking": "passed"}, (
+        done.output
+    )
+    assert "task shuffled: cannot load the dataset" in checks["test_accuracy"].message
+    assert checks["test_waking"].not_judged == ["task gsm8k: no baseline", "task shuffled: no dataset"]

@@ -1,0 +1,3 @@
+include: say.yaml
+task: few
+test_split: few

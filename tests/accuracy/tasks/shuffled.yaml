@@ -1,0 +1,5 @@
+include: say.yaml
+task: shuffled
+process_docs: !function shuffle.process_docs
+custom_dataset: null
+fewshot_split: null

@@ -1,0 +1,3 @@
+include: say.yaml
+task: twice
+repeats: 2

@@ -1,0 +1,3 @@
+group: uneven
+task: [say, few]
+aggregate_metric_list: [{metric: exact_match, weight_by_size: false}]
