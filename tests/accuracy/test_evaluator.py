@@ -367,3 +367,26 @@ def test_a_cached_dataset_needs_no_request_and_a_missing_one_names_the_remedy(ru
     with pytest.raises(DatasetUnavailable, match=r"dataset org/missing(?s:.*)HF_ENDPOINT=.*`dataset_path`"):
         items("org/missing")
     assert any("org/missing" in path for path in hub.paths)
+
+
+def test_tasks_without_data_or_baseline_are_named_and_the_rest_is_judged(bench):
+    lost = {"name": "shuffled", "dataset_path": "org/lost", "published": PUBLISHED}
+    rest = [{"name": "parity", "required": False}, {"limit": 20, "published": PUBLISHED}]
+    server = bench.server(**lost, then=rest)
+    with pytest.raises(HarnessError, match="task shuffled: cannot load the dataset org/lost"):
+        bench.check(server)
+    assert [score.task for score in bench.scores] == ["say"]
+    left_out = ["task parity: no baseline", "task shuffled: no dataset"]
+    assert bench.not_judged == [*left_out, "task say: a published score cannot show a drop of 0.03"]
+    with bench.evaluator(server).assert_no_drop():
+        assert bench.not_judged == left_out
+
+
+def test_a_metric_too_low_to_fall_is_named_while_the_others_are_judged(bench):
+    servers = [bench.server(name="everything", limit=20) for _ in range(2)]
+    for server in servers:
+        server.before_reply = lambda number: {"text": "no idea"}
+    bench.check(servers[0], recording=True)
+    (servers[0].folder / "recorded").rename(bench.baselines)
+    assert len(bench.check(servers[1])) == 3
+    assert f"task everything: {METRIC} is too low to fall" in bench.not_judged

@@ -56,4 +56,3 @@ def test_a_dataset_that_cannot_be_had_costs_only_the_accuracy_check(tmp_path):
         done.output
     )
     assert "task shuffled: cannot load the dataset" in checks["test_accuracy"].message
-    assert checks["test_waking"].not_judged == ["task gsm8k: no baseline", "task shuffled: no dataset"]
