@@ -110,6 +110,11 @@ def _lacks_resource(line: str) -> bool:
     return bool(re.fullmatch(r"2\d{5}", _cann_code(line)))
 
 
+def _operator(line: str) -> str:
+    match = re.search(r"operator name is (\w+)", line)
+    return match[1] if match else ""
+
+
 def _missing_kernel(line: str) -> str:
     match = _NOT_EMULATED.search(line)
     if not match or re.search(r"\braise \w", line):  # a traceback also quotes the source
@@ -188,6 +193,14 @@ SIGNATURES = (
         ("libhccl.so: cannot open", "libatb.so: cannot open", "Failed to infer device type"),
         "Source ascend-toolkit/set_env.sh and nnal/atb/set_env.sh under /usr/local/Ascend.",
         "VA#262, VA#152, VA#2727"),
+    Signature("configuration", "The driver's libraries are not found", ("libascend_hal.so: cannot open",),
+        "Mount /usr/local/Ascend/driver into the container, and put its lib64 on LD_LIBRARY_PATH.",
+        "VA#1440"),
+    Signature("configuration", "CANN's compiler cannot start", ("GEInitialize failed",),
+        "The lines above it name what is missing, often a Python package that CANN needs.", "VA#302",
+        only_at_start=True),
+    Signature("configuration", "Too few devices are visible", ("local_world_size (",),
+        "Give the container its devices, or choose a smaller layout.", "VA#14631", when=_raised),
     Signature("configuration", "The builds do not match", ("undefined symbol",),
         "Install torch, torch_npu, CANN and vllm-ascend as one matching set.", "VA#117"),
     Signature("configuration", "CANN or NNAL is not loaded", ("OSError",),
@@ -253,7 +266,8 @@ SIGNATURES = (
         "A logprob was not a finite number. `npu-matrix narrow` finds what it takes.", "json",
         Role.SYMPTOM, when=_raised),
     Signature("configuration", "",
-        ("ModuleNotFoundError: ", "ImportError: ", "PackageNotFoundError: ", "cannot open shared object"),
+        ("ModuleNotFoundError: ", "ImportError: ", "PackageNotFoundError: ", "cannot open shared object",
+         "Failed to load the backend extension"),
         "The install is broken or incomplete. Install vLLM, vllm-ascend, torch_npu and CANN as one "
         "matching set.", "Python", Role.SYMPTOM, when=_raised),
     Signature("configuration", "", ("ValueError: ", "NotImplementedError: "),
@@ -262,6 +276,12 @@ SIGNATURES = (
     Signature("product", "", ("Error",),
         "The engine's own code broke. `npu-matrix narrow` finds what it takes.", "Python",
         Role.SYMPTOM, when=lambda line: _raised(line) in _BUGS),
+    Signature("product", "The operator {} failed", ("current working operator name is",),
+        "Calls are asynchronous, so the traceback may mislead. Read the device's plog (~/ascend/log).",
+        "VA#1502, VA#2260", Role.SYMPTOM, vague=True, when=_operator, name=_operator, unexplained=True),
+    Signature("product", "torch.compile failed", ("torch._dynamo.exc.", "torch._inductor.exc."),
+        "Compare with `graph: eager`, and report it with the traceback.", "vllm#48848",
+        Role.SYMPTOM, vague=True, unexplained=True),
     Signature("product", "", ("Error", "Exception"),
         "A worker raised this exception. `npu-matrix narrow` finds what it takes.", "Python",
         Role.SYMPTOM, when=_raised_in_worker, unexplained=True),
@@ -282,7 +302,7 @@ SIGNATURES = (
     Signature("undetermined", KILLED, ("(exit code: -9)", "(exit code: -15)"),
         "Look for the out-of-memory killer in `dmesg`.",
         "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM, aftermath=True),
-    Signature("undetermined", "A worker died without a word", ("died unexpectedly",),
+    Signature("undetermined", "A worker died without a word", ("died unexpectedly", "unexpectedly exits"),
         "It crashed in native code or was killed. `dmesg` shows which.",
         "vllm/v1/executor/multiproc_executor.py", Role.SYMPTOM, aftermath=True),
     Signature("undetermined", "A worker stopped answering", ("TimeoutError: RPC call to",),

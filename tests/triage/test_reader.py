@@ -100,6 +100,13 @@ def test_a_log_without_an_error_blames_no_line_and_shows_its_end():
         pytest.param([FREE.format(60.5)], "configuration", 1, id="an idle card"),
         pytest.param(["\ufeff\x1b[31m.\r", f"\x1b[0m{PORT}\r", ""], "infrastructure", 2, id="colour, CRLF"),
         pytest.param([], "undetermined", None, id="empty"),
+        pytest.param(
+            ["RuntimeError: the current working operator name is A."], "product", 1, id="an operator"
+        ),
+        pytest.param(["torch._dynamo.exc.Unsupported: a call"], "product", 1, id="torch.compile"),
+        pytest.param(["libascend_hal.so: cannot open it"], "configuration", 1, id="no driver"),
+        pytest.param(["error code is 500001", "GEInitialize failed."], "configuration", 2, id="no compiler"),
+        pytest.param(["AssertionError: local_world_size (4) is over"], "configuration", 1, id="few devices"),
         pytest.param([f"{WORKER}RuntimeError: sizes differ"], "product", 1, id="any exception in a worker"),
         pytest.param([f"{WORKER}RuntimeError: odd", PORT], "infrastructure", 2, id="unless it is explained"),
         pytest.param([f"{WORKER}ValueError: x is not supported"], "configuration", 1, id="or a refusal"),
