@@ -17,7 +17,7 @@ from harness.files import write_atomically
 from harness.matrix.case import Case
 from harness.secrets import hide
 from harness.server.blame import Ending, find_cause
-from harness.server.client import NO_ANSWER, Client
+from harness.server.client import Client
 from harness.server.errors import RequestFailed, ServerFault
 from harness.server.tree import ProcessTree
 from harness.server.watchdog import LogTail, Watchdog, collect_stacks, is_stopped
@@ -156,7 +156,7 @@ class Server:
                 if failure.status < 500 or self._client.peek("/health", self._stall) is not None:
                     raise
                 ending = Ending(f"lost its engine: {failure}", reported=triage_answer(failure.body))
-            except NO_ANSWER as error:
+            except OSError as error:
                 ending = Ending(f"gave no answer to {path}: {error!r}")
         self.tree.ended.wait(_PEEK_SECONDS)  # an exit status says more
         raise self._fail_as_ended() if self.tree.ended.is_set() else self.fail(ending)
