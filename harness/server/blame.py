@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.triage.cause import Cause
 from harness.triage.reader import triage
-from harness.triage.signatures import KILLED
+from harness.triage.signatures import KILLED, NOT_EMULATED
 
 _FULL_DISK_BYTES = 1 << 16
 
@@ -44,7 +44,19 @@ def find_cause(ending: Ending, log: Path, served_from: int | None) -> Cause:
     return Cause(kind="product", title=title, remedy=remedy, context=cause.context)
 
 
+def describe(cause: Cause | None) -> list[str]:
+    """Return the lines that tell a user the cause, if the server's own words show one."""
+    if not cause or not cause.text:
+        return []
+    lines = [f"Cause ({cause.kind}): {cause.title}"]
+    if cause.line:
+        lines.append(f"  line {cause.line}: {cause.text}")
+    return [*lines, cause.remedy]
+
+
 def _says_more(reported: Cause, logged: Cause) -> bool:
+    if reported.title.endswith(NOT_EMULATED):
+        return not logged.title.endswith(NOT_EMULATED)
     if not reported.text or logged.kind != "undetermined":
         return False
     return reported.kind != "undetermined" or not logged.text

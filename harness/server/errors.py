@@ -1,10 +1,12 @@
 """How a request to a server goes wrong."""
 
 from harness.errors import HarnessError
+from harness.terminal import printable
 from harness.triage.cause import Cause
 
 # Of a long answer, the end matters most: a traceback has its exception there.
 _HEAD, _TAIL = 300, 1200
+_NOT_FINITE = "Out of range float values are not JSON compliant"
 
 
 class ServerFault(HarnessError):
@@ -19,23 +21,28 @@ class RequestFailed(HarnessError):
     """A live server answered with an error status."""
 
     def __init__(self, path: str, status: int, body: str) -> None:
-        shown = body.strip()
-        if len(shown) > _HEAD + _TAIL:
-            shown = f"{shown[:_HEAD]} [...] {shown[-_TAIL:]}"
-        super().__init__(f"{path} answered HTTP {status}: {shown}")
+        super().__init__(path, status, body)
+        self.path = path
         self.status = status
         self.body = body
-
-
-class NotFinite(RequestFailed, AssertionError):
-    """The server could not write its answer as JSON. The engine computed it wrongly, so the check fails."""
+        self.notes: list[str] = []  # what the server's log says about it
 
     def __str__(self) -> str:
-        return f"The model computed NaN or infinite logprobs. {super().__str__()}"
+        shown = self.body.strip()
+        if len(shown) > _HEAD + _TAIL:
+            shown = f"{shown[:_HEAD]} [...] {shown[-_TAIL:]}"
+        message = f"{self.path} answered HTTP {self.status}: {shown}"
+        if _NOT_FINITE in self.body:
+            message = f"The model computed NaN or infinite logprobs. {message}"
+        return printable("\n".join([message, *self.notes]))
+
+
+class EngineFailed(RequestFailed, AssertionError):
+    """The error status is the engine's own fault, so the check fails, and the fault can be bisected."""
 
 
 def request_error(path: str, status: int, body: str) -> RequestFailed:
     """Return the error for an HTTP answer with an error status."""
-    if "Out of range float values are not JSON compliant" in body:
-        return NotFinite(path, status, body)
+    if _NOT_FINITE in body:
+        return EngineFailed(path, status, body)
     return RequestFailed(path, status, body)

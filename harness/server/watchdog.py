@@ -3,14 +3,18 @@
 import contextlib
 import os
 import re
-import signal
+import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 import psutil
 
 from harness.errors import HarnessError
+from harness.server.blame import Ending
+from harness.server.client import Client
+from harness.server.process import ServerProcess
+from harness.server.stacks import is_stopped, title
 from harness.triage.signatures import announces_death
 
 STALL_VARIABLE = "NPU_MATRIX_STALL_SECONDS"
@@ -18,9 +22,14 @@ STALL_VARIABLE = "NPU_MATRIX_STALL_SECONDS"
 # A process that a signal has stopped explains a stall, so there is no need to wait it out.
 _STOPPED_SECONDS = 3.0
 
-# `npu_matrix_engine.plugin` has it print a process's stacks; any other process ignores it.
-_STACK_SIGNAL = signal.SIGURG
-_STACK_SECONDS = 0.2
+LONGEST_SECONDS = 3600  # for a start or a request, however busy the server looks
+LOADING_PATIENCE = 4  # times the stall limit, for work that yields no tokens: starting, sleeping, reloading
+PEEK_SECONDS = 2.0
+_LOOK_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 2.0  # for a dead engine's traceback to reach the log
+
+# vLLM's own, and the external launcher's.
+_WORK_COUNTS = re.compile(r"^(?:vllm:prompt_tokens|vllm:generation_tokens|npu_matrix:steps)_total\b.*$", re.M)
 
 _LINE_BYTES = 1 << 16
 # What vLLM writes at intervals while a worker does not answer.
@@ -83,38 +92,66 @@ class Watchdog:
         if signs != self._signs:
             self._signs = signs
             self.reset()
-        stopped = [_title(process) for process in processes if is_stopped(process)]
+        stopped = [title(process) for process in processes if is_stopped(process)]
         if self.still_for < (min(patience, _STOPPED_SECONDS) if stopped else patience):
             return None
         why = f"{', '.join(stopped)} is stopped" if stopped else f"{STALL_VARIABLE} sets the limit"
         return f"froze: it made no progress for {self.still_for:.0f} s ({why})"
 
 
-def collect_stacks(processes: list[psutil.Process], log: Path) -> str:
-    """Each process's Python stacks, which it prints to the log even from inside a native call."""
-    sections = []
-    with log.open(errors="replace") as output:
-        # Stopped ones come last, since they must be let go on, which changes what the others wait for.
-        for process in sorted(processes, key=is_stopped):
-            output.seek(0, os.SEEK_END)
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(_STACK_SIGNAL)
-                process.resume()
-            time.sleep(_STACK_SECONDS)
-            if "(most recent call first)" in (stacks := output.read()):
-                sections.append(f"==== {_title(process)}\n{stacks}")
-    return "\n".join(sections)
+class Watcher:
+    """A thread that fails the server when it ends, logs its engine's death, or stalls with work to do."""
 
+    def __init__(self, process: ServerProcess, client: Client, stall: float) -> None:
+        self.stall = stall
+        self.tail = LogTail(process.log)
+        self._process = process
+        self._client = client
+        self._watchdog = Watchdog()
+        self._patience: list[float] = []  # one entry for each wait under way
+        threading.Thread(target=self._watch, daemon=True).start()
 
-def is_stopped(process: psutil.Process) -> bool:
-    try:
-        return process.status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
+    @contextlib.contextmanager
+    def watched(self, patience: float = 1) -> Iterator[None]:
+        """Fail the server if it stalls inside this block for ``patience`` times the stall limit."""
+        self._process.raise_if_gone()
+        self._patience.append(patience)
+        try:
+            yield
+        finally:
+            self._patience.remove(patience)
+            self._watchdog.reset()
 
+    def _watch(self) -> None:
+        while not self._process.tree.ended.wait(_LOOK_SECONDS):
+            self.tail.read()
+            if self.tail.died_at is None:
+                self._look_for_stall()
+            elif time.monotonic() > self.tail.died_at + _LAST_WORDS_SECONDS:
+                self._process.fail(Ending("logged a fatal error"))
+        self._process.fail_as_ended()
 
-def _title(process: psutil.Process) -> str:
-    try:
-        return f"{process.name()}, pid {process.pid}"
-    except psutil.Error:
-        return f"pid {process.pid}"
+    def _look_for_stall(self) -> None:
+        patience = max(self._patience, default=0)
+        if not patience:
+            self._watchdog.reset()
+            return
+        if self._watchdog.still_for <= _LOOK_SECONDS:
+            return
+        signs = self._signs_of_life()
+        limit = patience * self.stall
+        if signs == ():  # with its statistics turned off, a long answer looks just like a freeze
+            limit = LONGEST_SECONDS
+        processes = self._process.tree.processes()
+        if verdict := self._watchdog.verdict(signs, processes, limit):
+            stopped = any(is_stopped(process) for process in processes)
+            self._process.fail(Ending(verdict, frozen=True, from_outside=stopped))
+
+    def _signs_of_life(self) -> Hashable:
+        if self._process.served_from is None:
+            return self.tail.lines_of_progress
+        # Not the log: a frozen server goes on writing statistics to it.
+        metrics = self._client.peek("/metrics", PEEK_SECONDS)
+        if metrics is None:
+            return None
+        return tuple(_WORK_COUNTS.findall(metrics))

@@ -38,6 +38,7 @@ class Signature:
     only_at_start: bool = False  # once the server has served, these words do not excuse the engine
 
 
+NOT_EMULATED = " is not emulated"
 KILLED = "A process was killed from outside"
 
 # After one of these lines the engine answers no more, though its API server may linger.
@@ -70,7 +71,7 @@ _REFUSAL = re.compile(
 _CANN_CODE = re.compile(
     r"(?:error code(?: is |: ?)|runtime result = )(\d+)|\b(E[A-Z\d]\d{4})(?::|\[PID)|\) (ERR0\d{4}) "
 )
-_NOT_EMULATED = re.compile(r"""(?:NotEmulated(?:: |\(\\?["'])([^{}]+?)|([^\s"'({}]+)) is not emulated""")
+_MISSING_KERNEL = re.compile(r"""(?:NotEmulated(?:: |\(\\?["'])([^{}]+?)|([^\s"'({}]+)) is not emulated""")
 _BUGS = {
     "AssertionError",
     "AttributeError",
@@ -116,7 +117,7 @@ def _operator(line: str) -> str:
 
 
 def _missing_kernel(line: str) -> str:
-    match = _NOT_EMULATED.search(line)
+    match = _MISSING_KERNEL.search(line)
     if not match or re.search(r"\braise \w", line):  # a traceback also quotes the source
         return ""
     return match[1] or match[2]
@@ -138,7 +139,7 @@ def _card_is_occupied(line: str) -> bool:
 # Where two signatures match one line, the first of them counts.
 # fmt: off
 SIGNATURES = (
-    Signature("configuration", "{} is not emulated", ("is not emulated",),
+    Signature("configuration", "{}" + NOT_EMULATED, (NOT_EMULATED,),
         "The emulated device lacks this kernel or feature, so the engine was not judged. "
         "Run the case on an NPU.", "the emulated device",
         Role.DECISIVE, when=_missing_kernel, name=_missing_kernel),

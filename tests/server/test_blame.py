@@ -41,7 +41,7 @@ def cause_of(tmp_path):
         pytest.param(EXITED, f"Segmentation fault\n{NO_KERNEL}", "configuration", id="not emulated"),
         pytest.param(
             Ending("lost its engine", reported=triage_answer(NO_KERNEL)),
-            "",
+            "Segmentation fault",
             "configuration",
             id="not emulated, says the answer",
         ),

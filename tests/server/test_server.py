@@ -16,23 +16,25 @@ from harness.errors import HarnessError
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
 from harness.server import watchdog
-from harness.server.errors import RequestFailed, ServerFault
+from harness.server.errors import EngineFailed, RequestFailed, ServerFault
 from harness.server.starter import Starter
-from tests.server.processes import alive
+from tests.server.processes import alive, wait_for
 
 
 @pytest.fixture
 def start(standin_host, monkeypatch, tmp_path):
-    monkeypatch.setattr("harness.server.server._LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(watchdog, "_STACK_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("harness.server.stacks._STACK_SECONDS", 0)
 
     def start(warm=False, settings="", **env):
         for name, value in (standin_host.env | env).items():
             monkeypatch.setenv(name, value)
-        matrix = standin_host.write_matrix("axes: {model: toy, parallel: dp2, graph: eager}" + settings)
+        matrix = standin_host.write_matrix(
+            "axes: {model: toy, parallel: dp2, graph: eager, nz: 0}" + settings
+        )
         backend = AscendBackend(Options())
         backend.warm_start = warm
-        case = Planner(load_matrices([matrix]), backend, None).case("toy-dp2-eager")
+        case = Planner(load_matrices([matrix]), backend, None).case("toy-dp2-eager-nz0")
         starter = stack.enter_context(contextlib.closing(Starter(backend)))
         server = starter.start(case, (0, 1), [], tmp_path / "case", print)
         stack.callback(server.stop)
@@ -56,6 +58,8 @@ def test_a_server_answers_past_any_proxy_and_is_gone_after_stop(start):
     assert complete(server)["usage"]["completion_tokens"] == 2
     assert [worker["dp_rank"] for worker in server.evidence()] == [0, 1]
     assert server.workers[1]["ascend"]["graph_mode"] == "NONE"
+    first, last = server.stream("/v1/completions", {"prompt": "Hi", "max_tokens": 2, "stream": True})
+    assert (json.loads(first)["usage"]["completion_tokens"], last) == (2, "[DONE]")
     with pytest.raises(RequestFailed, match="/v1/completions answered HTTP 404"):
         server.post("/v1/completions", {"model": "another", "prompt": "Hi"})
     with pytest.raises(HarnessError, match=r"no_such_method failed on DP rank 0, worker 0:\nTraceback"):
@@ -106,7 +110,7 @@ def test_a_stopped_worker_is_named_long_before_the_stall_limit(start, monkeypatc
 
 
 def test_a_dead_engine_is_noticed_although_its_api_server_holds_the_request(start, monkeypatch):
-    monkeypatch.setattr("harness.server.server._LAST_WORDS_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "_LAST_WORDS_SECONDS", 0.1)
     server = start(STANDIN_FAULT="freeze", STANDIN_FAULT_WORKER="0", NPU_MATRIX_STALL_SECONDS="10")
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(server.post, "/v1/completions", {"prompt": "Hi"}, rank=0)
@@ -115,6 +119,22 @@ def test_a_dead_engine_is_noticed_although_its_api_server_holds_the_request(star
         with pytest.raises(ServerFault, match=r"(?s)logged a fatal error.*RuntimeError: .x1b") as raised:
             waiting.result()
     assert raised.value.cause.kind == "product"
+
+
+def test_an_exception_in_a_worker_of_a_live_server_fails_the_check_unless_the_log_excuses_it(
+    start, monkeypatch
+):
+    monkeypatch.setattr("harness.server.endpoint._LOG_SECONDS", 0)
+    server = start()
+    with pytest.raises(EngineFailed, match="answered HTTP 500"):
+        server.post("/wake_up?tags=unknown")
+    with pytest.raises(RequestFailed) as ours:
+        server.rpc("no_such_method")
+    say(server, "torch_npu.NotEmulated: aclrtUnmapMem is not emulated")
+    wait_for(lambda: "is not emulated" in server.log.read_text())
+    with pytest.raises(RequestFailed, match="aclrtUnmapMem is not emulated") as excused:
+        server.post("/wake_up?tags=unknown")
+    assert type(ours.value) is type(excused.value) is RequestFailed
 
 
 def test_the_record_of_a_command_has_no_secret_and_keeps_its_counts(start):

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.server.stacks import collect_stacks
 from harness.server.tree import Order, ProcessTree, new_supervisor
-from harness.server.watchdog import collect_stacks
 from tests.server.processes import alive, wait_for
 
 TOKEN = "hf_not_for_logs"
