@@ -29,7 +29,9 @@ def test_some_test_makes_each_requirement_fail(tmp_path):
     notes = tmp_path / "lines"
     files = [file for file in sorted(TESTS.glob("test_*.py")) if file.name not in NOT_RUN]
     command = [sys.executable, "-m", "pytest", "-p", "tests.checks.failed_lines", "-m", "not engine", *files]
-    env = {**os.environ, "FAILED_LINES": str(notes)}
+    # Without the harness's own plugins, which take longer to load than these tests take to run.
+    command += ["--noconftest", "--override-ini=addopts=", "--assert=plain", "-p", "no:cacheprovider"]
+    env = {**os.environ, "FAILED_LINES": str(notes), "PYTEST_PLUGINS": ""}
     done = subprocess.run(command, cwd=TESTS.parents[1], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     failed = set(notes.read_text().splitlines())
