@@ -7,28 +7,42 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from harness.backends.base import EMULATED
 from harness.ci.shards import Shard
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.planning.planner import Plan
 from harness.results.blank import blank_run
 from harness.results.merged import target_of
-from harness.results.record import Run, load_run
+from harness.results.record import CaseResult, Run, load_run
+from harness.results.verdict import case_verdict
 from harness.triage.cause import Cause
 
 _JOBS = "jobs.json"
 _MOST_MINUTES = 5 * 24 * 60  # GitHub's limit on a self-hosted runner
 
 
-def write_plan(shards: Sequence[Shard], tier: str, options: Sequence[str], folder: Path) -> None:
-    """Writes jobs.json for GitHub, and for each shard pytest's arguments and the record expected of it."""
+def write_plan(
+    shards: Sequence[Shard],
+    tier: str,
+    options: Sequence[str],
+    deselected: Mapping[str, list[str]],
+    folder: Path,
+) -> None:
+    """Write jobs.json for GitHub, and for each shard pytest's arguments and the record expected of it.
+
+    `deselected` has the checks that the options leave out on purpose, by case ID.
+    """
     left_out = {planner: planner.plan(tier).left_out for planner in {shard.planner for shard in shards}}
     for shard in shards:
         pool = shard.pool
         words = [f"--backend={pool.backend}", f"--tier={tier}", f"--cards={pool.cards}", *options]
         words += [f"--case={case.id}" for case in shard.cases]
         write_atomically(folder / f"{shard.name}.args", "".join(f"{word}\n" for word in words))
-        blank_run(shard.planner, Plan(shard.cases, left_out[shard.planner]), tier).save(folder / shard.name)
+        expected = blank_run(shard.planner, Plan(shard.cases, left_out[shard.planner]), tier)
+        for case in expected.cases:
+            case.not_run = deselected.get(case.id, [])
+        expected.save(folder / shard.name)
     write_atomically(folder / _JOBS, json.dumps([job(shard) for shard in shards]))
 
 
@@ -48,40 +62,71 @@ def job(shard: Shard) -> dict[str, str | int]:
     }
 
 
-def audit(plan: Path, runs: Mapping[str, Run]) -> list[tuple[str, Run]]:
-    """The runs by shard name, with an error for each planned case that has no verdict."""
+def audit(plan: Path, runs: Sequence[tuple[str, Run]]) -> list[tuple[str, Run]]:
+    """Return the runs by shard name, with an error for each planned case that was not judged as planned."""
     try:
         names = [job["name"] for job in json.loads((plan / _JOBS).read_bytes())]
     except (OSError, ValueError):
         raise HarnessError(f"{plan} holds no plan. Name the folder that `npu-matrix shards` wrote.") from None
-    expected = {name: load_run(plan / name) for name in names}
-    if unplanned := sorted(runs.keys() - expected.keys()):
-        raise HarnessError(f"{plan} has no shard {unplanned[0]}. A run's folder must have its shard's name.")
-    return [(name, _audited(planned, runs.get(name))) for name, planned in expected.items()]
+    reported: dict[str, Run] = {}
+    for name, run in runs:
+        if name not in names:
+            raise HarnessError(f"{plan} has no shard {name}. A run's folder must have its shard's name.")
+        if reported.setdefault(name, run) is not run:
+            raise HarnessError(f"two runs are in folders named {name}. Give the gate one for each shard.")
+    return [(name, _audited(load_run(plan / name), reported.get(name))) for name in names]
 
 
 def _audited(planned: Run, run: Run | None) -> Run:
-    title = "A shard never reported"
-    if run and not _same_stack(run, planned):
-        title, run = f"A runner has {target_of(run)}, and its pool says {target_of(planned)}", None
+    missing = "A shard never reported"
+    if run and (mismatch := _mismatch(run, planned)):
+        missing, run = mismatch, None
     elif run:
-        title = "A shard ended before it ran the case"
-    cause = Cause(
-        kind="infrastructure",
-        title=title,
-        remedy="Read the log of the case's job, check its pool, then re-run the failed jobs.",
-    )
-    reported = {case.id: case for case in run.cases if case.checks} if run else {}
-    lost = [case for case in planned.cases if case.id not in reported]
-    for case in lost:
-        case.outcome, case.cause, case.reproduce = "error", cause, f"npu-matrix run --case {case.id}"
+        missing = "A shard ended before it ran the case"
+    record = run or planned.model_copy(update={"ended": planned.started, "cases": []})
+    cases = {case.id: case for case in record.cases if case.checks}
+    for expected in planned.cases:
+        if expected.id not in cases:
+            lost = expected.model_copy(update={"reproduce": f"npu-matrix run --case {expected.id}"})
+            cases[expected.id] = _as_error(lost, missing)
+        elif shortfall := _shortfall(cases[expected.id], expected, record):
+            cases[expected.id] = _as_error(cases[expected.id], shortfall)
     # A shard sees only its own runner's cards; the plan knows what all the pools could have run.
     known = {"left_out": planned.left_out, "spaces": planned.spaces, "release": planned.release}
-    record = run or planned.model_copy(update={"ended": planned.started})
-    return record.model_copy(update={**known, "cases": [*reported.values(), *lost]})
+    return record.model_copy(update={**known, "cases": list(cases.values())})
 
 
-def _same_stack(run: Run, planned: Run) -> bool:
-    """A pool may say 0.23.0 of an image that has 0.23.0.post1."""
-    releases = {Version(one.release).base_version if one.release else None for one in (run, planned)}
-    return (run.backend, run.soc) == (planned.backend, planned.soc) and len(releases) == 1
+def _mismatch(run: Run, planned: Run) -> str:
+    """Return how the run differs from what its shard was meant to be, or ""."""
+    if run.soc == EMULATED and planned.soc != EMULATED:
+        return f"A shard ran on an emulated device, and its pool says {target_of(planned)}"
+    if (run.backend, run.soc, _base_release(run)) != (planned.backend, planned.soc, _base_release(planned)):
+        return f"A runner has {target_of(run)}, and its pool says {target_of(planned)}"
+    if run.tier != planned.tier:
+        return f"A shard ran the {run.tier} tier, and the plan is for {planned.tier}"
+    return ""
+
+
+def _base_release(run: Run) -> Version | None:
+    """Return the release without its suffix. A pool may say 0.23.0 of an image that has 0.23.0.post1."""
+    return Version(Version(run.release).base_version) if run.release else None
+
+
+def _shortfall(case: CaseResult, expected: CaseResult, run: Run) -> str:
+    """Return what a case that is not red lacks of the plan, or ""."""
+    verdict = case_verdict(case)
+    if verdict.red:
+        return ""
+    if run.recording:
+        return "A shard ran with --record, which turns the accuracy gate off"
+    if verdict.state == "skipped":
+        return "Every check of a planned case was skipped"
+    if not set(case.not_run) <= set(expected.not_run):
+        return "A case ran only some of the checks that were planned"
+    return ""
+
+
+def _as_error(case: CaseResult, title: str) -> CaseResult:
+    remedy = "Read the log of the case's job, check its pool and its command, then re-run the failed jobs."
+    cause = Cause(kind="infrastructure", title=title, remedy=remedy)
+    return case.model_copy(update={"outcome": "error", "cause": cause, "waiver": None})

@@ -7,21 +7,27 @@ from typing import Literal
 from harness.matrix.case import Case
 from harness.matrix.parallel import Parallel
 from harness.planning.planner import Planner
-from harness.results.merged import bad_checks
 from harness.results.record import CaseResult
+from harness.results.verdict import bad_checks, case_verdict
 
 Answer = Literal["fails", "passes", "unclear"]
 
 
 def answer(result: CaseResult, like: CaseResult | None) -> Answer:
-    """Whether a result shows the failure in ``like``; with none to compare, any fault of the engine."""
-    if result.outcome in ("passed", "skipped"):
-        return "passes" if result.outcome == "passed" else "unclear"
+    """Return whether a result shows the failure in ``like``; with none, any fault of the engine."""
+    state = case_verdict(result).state
     if like is None:
-        faulty = result.outcome == "failed" or (result.cause and result.cause.kind == "product")
+        if state == "passed":
+            return "passes"
+        faulty = state in ("failed", "waived") or (result.cause and result.cause.kind == "product")
         return "fails" if faulty else "unclear"
     followed = bad_checks(like)[0]
-    outcome = next((check.outcome for check in result.checks if check.name == followed.name), None)
+    found = next((check for check in result.checks if check.name == followed.name), None)
+    if found is None:  # a lesser case may not have the check, as with sleep 0
+        return "passes" if state == "passed" and followed.name not in result.not_run else "unclear"
+    if found.waiver and not followed.waiver:  # only what was known is left, which a crash could hide behind
+        return "unclear" if result.cause else "passes"
+    outcome = found.outcome
     if outcome == followed.outcome and _crash(result) == _crash(like):
         return "fails"
     return "passes" if outcome == "passed" else "unclear"

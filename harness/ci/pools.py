@@ -16,10 +16,13 @@ _RELEASE = "{release}"
 
 
 def _version(text: str) -> str:
+    """Return the release as images are tagged with it: 0.23 is 0.23.0."""
     try:
-        return str(Version(text))
+        version = Version(text)
     except InvalidVersion:
         raise ValueError(f"'{text}' is not a release, such as 0.23.0.") from None
+    padding = ".0" * (3 - len(version.release))
+    return str(version).replace(version.base_version, version.base_version + padding, 1)
 
 
 class Pool(Schema):

@@ -12,6 +12,7 @@ from harness.matrix.case import Case, Matrix
 from harness.planning.planner import Planner
 from harness.results.merged import grouped
 from harness.results.record import Run
+from harness.results.verdict import full_durations
 
 MAX_JOBS = 256  # GitHub's limit for one job matrix
 _WORTH_A_JOB_SECONDS = 20 * 60  # each job pulls an image and installs the harness
@@ -95,14 +96,11 @@ def _fits(case: Case, pool: Pool) -> bool:
 
 
 def _durations(cases: Sequence[Case], planner: Planner, earlier: Sequence[Run]) -> dict[Case, float]:
-    """A failed case may have ended early, so only a pass says how long one takes."""
-    recorded = {
-        result.id: result.ended - result.started
-        for run in earlier
-        if run.soc == planner.backend.chip
-        for result in run.cases
-        if result.outcome == "passed" and result.started and result.ended and not result.not_run
-    }
+    """Return each case's seconds in an earlier run on this chip, or else an estimate."""
+    recorded: dict[str, float] = {}
+    for run in earlier:
+        if run.soc == planner.backend.chip:
+            recorded |= full_durations(run)
     return {case: recorded.get(case.id) or planner.backend.estimate_seconds(case) for case in cases}
 
 

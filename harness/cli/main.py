@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 
 from harness.errors import HarnessError
+from harness.terminal import printable
 
 USAGE_ERROR = 2
 
@@ -28,6 +30,8 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale cannot show every name
     parser = argparse.ArgumentParser(
         prog="npu-matrix", description="Test vLLM on Ascend NPUs from YAML matrices."
     )
@@ -49,11 +53,11 @@ def main(argv: list[str] | None = None) -> int:
         # Words that `run` does not know are pytest's.
         arguments = argparse.Namespace(pytest_args=words[1:]) if name == "run" else parser.parse_args(words)
         return int(command.run(arguments))
-    except HarnessError as error:
-        print(f"npu-matrix {name}: {error}", file=sys.stderr)
-        return USAGE_ERROR
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as with `npu-matrix plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except (HarnessError, OSError) as error:  # the latter as on a full or read-only disk
+        print(printable(f"npu-matrix {name}: {error}"), file=sys.stderr)
+        return USAGE_ERROR

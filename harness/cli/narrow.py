@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import shlex
 import sys
 import time
@@ -19,8 +20,9 @@ from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
 from harness.planning.planner import Planner
-from harness.results.merged import bad_checks
 from harness.results.record import CaseResult, load_run
+from harness.results.verdict import bad_checks, case_verdict
+from harness.terminal import printable
 
 _PASSED_ON = ("--matrix", *ENGINE_OPTIONS, "--tier", "--cold", "--cards", "--baselines")
 # For `git bisect run`, which takes pytest's 1 for "could not be judged" and its 2 to 5 as bad commits.
@@ -37,28 +39,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--like", type=Path, metavar="RUN", help="with --case: only this run's failure is bad"
     )
+    parser.add_argument(
+        "--project", type=Path, metavar="DIR", help="the folder with your suites, matrices and waivers"
+    )
     declare(parser.add_argument, *_PASSED_ON, "--results")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    launches = _Launches(arguments)
     if not arguments.case:
-        if arguments.like:
-            raise HarnessError("--like goes with --case.")
-        return _narrow(arguments, launches)
+        if arguments.like or arguments.project:
+            raise HarnessError("--like and --project go with --case.")
+        return _narrow(arguments, _Launches(arguments))
     try:
-        like = _failure_in(arguments.like, arguments.case) if arguments.like else None
-    except HarnessError as error:
-        print(f"npu-matrix narrow: {error}", file=sys.stderr)
+        said = _answer_for_bisect(arguments)
+    except (HarnessError, OSError) as error:
+        print(printable(f"npu-matrix narrow: {error}"), file=sys.stderr)
         return _ABORT  # with the usual status of an error, every commit would be marked bad
-    try:
-        said = answer(launches.run(arguments.case), like)
-    except HarnessError as error:  # as at a commit whose engine cannot be imported
-        print(error, file=sys.stderr)
-        said = "unclear"
     print(json.dumps({"answer": said}) if arguments.json else f"{arguments.case}: {said}")
     return _BISECT_CODES[said]
+
+
+def _answer_for_bisect(arguments: argparse.Namespace) -> Answer:
+    """Run the case once. Raise HarnessError if no commit could give an answer."""
+    like = None
+    if arguments.like:
+        like = _failure_in(arguments.like, arguments.case)
+    if arguments.project:
+        os.chdir(arguments.project)
+    try:
+        result = _Launches(arguments).run(arguments.case)
+    except HarnessError as error:  # as at a commit whose engine cannot be imported
+        print(printable(str(error)), file=sys.stderr)
+        return "unclear"
+    if like:
+        followed = bad_checks(like)[0].name
+        if followed not in [*result.not_run, *(check.name for check in result.checks)]:
+            raise HarnessError(
+                f"{arguments.like} failed in {followed}, and no suite here has that check. "
+                "Name the folder that has your suites with --project."
+            )
+    return answer(result, like)
 
 
 def _narrow(arguments: argparse.Namespace, launches: "_Launches") -> int:
@@ -66,11 +87,12 @@ def _narrow(arguments: argparse.Namespace, launches: "_Launches") -> int:
     planner = Planner(load_matrices(arguments.matrix), backend, arguments.cards)
     original = planner.case(arguments.id)
     first = launches.run(original.id)
-    if first.outcome == "passed":
+    state = case_verdict(first).state
+    if state == "passed":
         raise HarnessError(f"{original.id} passed here, so there is no failure to narrow.")
     # A crash counts whatever its class, unless the host is to blame.
     crashed = first.cause and first.cause.kind != "infrastructure"
-    if first.outcome != "failed" and not crashed:
+    if state not in ("failed", "waived") and not crashed:
         said = next((check.message for check in first.checks if check.message), "it was skipped")
         raise HarnessError(f"{original.id} could not be judged, so there is nothing to narrow: {said}")
 
@@ -81,8 +103,7 @@ def _narrow(arguments: argparse.Namespace, launches: "_Launches") -> int:
     smallest = narrowing.smallest()
     conclusion = f"{bad_checks(first)[0].name} of {smallest.model_name} {narrowing.conclusion(smallest)}"
     again = ["npu-matrix", "narrow", "--case", smallest.id, f"--like={launches.folder / smallest.id}"]
-    # It is run in the engine's checkout, where ./matrices is another folder.
-    again += [] if arguments.matrix else [f"--matrix={smallest.matrix.path.absolute()}"]
+    again.append(f"--project={Path.cwd()}")  # it is run in the engine's checkout
     bisect = shlex.join(["git", "bisect", "run", *again, *launches.options])
     reproduce = launches.results[smallest.id].reproduce
     if arguments.json:
@@ -90,7 +111,8 @@ def _narrow(arguments: argparse.Namespace, launches: "_Launches") -> int:
         found = {"conclusion": conclusion, "case": smallest.id, "launches": tried}
         print(json.dumps({**found, "reproduce": reproduce, "bisect": bisect}, indent=2))
     else:
-        print(f"{conclusion}.\nLaunches: {len(launches.results)}\nReproduce: {reproduce}\nBisect: {bisect}")
+        print(printable(f"{conclusion}.\nLaunches: {len(launches.results)}"))
+        print(printable(f"Reproduce: {reproduce}\nBisect: {bisect}"))
     return 0
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 from harness.errors import HarnessError
 from harness.results.merged import Merged, load_runs
 from harness.results.record import Run
 from harness.results.report import PAGE, SUMMARY, write_report
+from harness.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plan:
         from harness.ci.jobs import audit  # brings in the planner, which a plain report does without
 
-        runs = audit(arguments.plan, dict(runs))
+        runs = audit(arguments.plan, runs)
     merged = Merged(runs)
     earlier = _named([arguments.previous]) if arguments.previous else []
     page, summary = arguments.out / PAGE, arguments.out / SUMMARY
@@ -41,12 +43,13 @@ def run(arguments: argparse.Namespace) -> int:
                 file.write(summary.read_bytes())
     except OSError as error:
         raise HarnessError(f"cannot write {error.filename}: {error.strerror}.") from None
+    verdict = merged.verdict
     if arguments.json:
         paths = {"page": str(page), "summary": str(summary)}
-        print(json.dumps({"green": merged.green, "counts": merged.counts, **paths}, indent=2))
+        print(json.dumps({**asdict(verdict), "whole": verdict.whole, **paths}, indent=2))
     else:
-        print(f"{merged.verdict}. Wrote {page} and {summary}.")
-    return int(bool(arguments.plan) and not merged.green)
+        print(printable(f"{verdict.line} Wrote {page} and {summary}."))
+    return int(bool(arguments.plan) and not verdict.green)
 
 
 def _named(paths: list[Path]) -> list[tuple[str, Run]]:

@@ -4,11 +4,10 @@ import argparse
 import glob
 import os
 import shlex
-from pathlib import Path
 
 import pytest
 
-from harness.files import SHIPPED
+from harness.results.suites import OWN, PACKAGED, own_suites
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +19,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def run_pytest(words: list[str], *plugins: object) -> int:
-    packaged = SHIPPED / "suites"
-    own = [path for path in sorted(Path("suites").glob("test_*.py")) if not (packaged / path.name).exists()]
-    suites = shlex.join(glob.escape(str(path)) for path in (packaged, *own))
+    """Run the packaged suites and those in ./suites, and return pytest's exit code."""
+    suites = shlex.join(glob.escape(str(path)) for path in (PACKAGED, *own_suites()))
     return pytest.main(
         [
             *("-p", "harness.plugin", "-c", os.devnull, "--rootdir=.", "--confcutdir=."),
             *("-o", f"testpaths={suites}", "-o", "matrix_command=npu-matrix run"),
+            # A suite may have the name of a packaged one, and may import the modules beside it.
+            *("--import-mode=importlib", "-o", f"pythonpath={shlex.quote(str(OWN.absolute()))}"),
             *words,
         ],
         plugins,

@@ -18,8 +18,9 @@ from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import declare
 from harness.planning.planner import Planner
-from harness.plugin.state import case_of
+from harness.plugin.state import check_name, state
 from harness.results.merged import load_runs
+from harness.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
     if not (case_ids or keyword or release):
         refuse_unserved(matrices, every)
     refusals: dict[str, HarnessError] = {}
+    deselected: dict[str, list[str]] = {}
 
     def select(planner: Planner) -> list[Case]:
         cases = _named(planner, case_ids, refusals) if case_ids else planner.plan(arguments.tier).cases
-        return _collected(planner, cases, options) if keyword and cases else cases
+        if not (keyword and cases):
+            return cases
+        collected = _collected(planner, cases, options)
+        deselected.update(collected)
+        return [case for case in cases if case.id in collected]
 
     earlier = list(load_runs(arguments.previous).values()) if arguments.previous else []
     shards = split(matrices, pools, select, earlier)
@@ -65,14 +71,17 @@ def run(arguments: argparse.Namespace) -> int:
         matching = f" that matches -k '{keyword}'" if keyword else ""
         raise HarnessError(f"the {arguments.tier} tier has no case{matching} for any pool.")
     if arguments.out:
-        jobs.write_plan(shards, arguments.tier, options, arguments.out)
+        try:
+            jobs.write_plan(shards, arguments.tier, options, deselected, arguments.out)
+        except OSError as error:
+            raise HarnessError(f"cannot write the plan into {arguments.out}: {error.strerror}.") from None
     if arguments.json:
         listed = [{**jobs.job(shard), "cases": [case.id for case in shard.cases]} for shard in shards]
         print(json.dumps({"shards": listed}, indent=2))
         return 0
     for shard in shards:
         size = f"{len(shard.cases):4} cases, about {shard.seconds / 60:.0f} min"
-        print(f"{shard.name:16} {shard.pool.label:24} {size}")
+        print(printable(f"{shard.name:16} {shard.pool.label:24} {size}"))
     return 0
 
 
@@ -90,14 +99,17 @@ def _named(planner: Planner, case_ids: list[str], refusals: dict[str, HarnessErr
 
 class _Collector:
     def __init__(self) -> None:
-        self.case_ids: set[str] = set()
+        self.deselected: dict[str, list[str]] = {}
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.case_ids = {case.id for case in map(case_of, session.items) if case}
+        run = state(session.config)
+        for case, items in run.selected.items():
+            selected = set(map(check_name, items))
+            self.deselected[case.id] = [name for name in run.checks[case.id] if name not in selected]
 
 
-def _collected(planner: Planner, cases: list[Case], options: list[str]) -> list[Case]:
-    """Asks pytest, since -k may name checks as well as cases."""
+def _collected(planner: Planner, cases: list[Case], options: list[str]) -> dict[str, list[str]]:
+    """Return the IDs of the cases that -k selects, each with the checks that it leaves out."""
     backend, collector, said = planner.backend, _Collector(), io.StringIO()
     words = ["--collect-only", "-q", f"--backend={backend.name}", *(f"--case={case.id}" for case in cases)]
     words += [f"--release={backend.release}", f"--soc={backend.soc}"] if backend.soc else []
@@ -105,4 +117,4 @@ def _collected(planner: Planner, cases: list[Case], options: list[str]) -> list[
         code = run_pytest([*words, *options], collector)
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         raise HarnessError(f"pytest could not collect the cases:\n{said.getvalue().strip()}")
-    return [case for case in cases if case.id in collector.case_ids]
+    return collector.deselected

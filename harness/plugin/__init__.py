@@ -1,6 +1,6 @@
 """The pytest plugin. Each module is one concern, registered here.
 
-PYTEST_DONT_REWRITE: the `rootdir` entry point imports this package first, which pytest would warn of.
+PYTEST_DONT_REWRITE: some commands import this package before pytest starts; it would warn of that.
 """
 
 pytest_plugins = [
@@ -12,7 +12,6 @@ pytest_plugins = [
     "harness.plugin.references",
     "harness.plugin.accuracy",
     "harness.plugin.outcomes",
-    "harness.plugin.waivers",
     "harness.plugin.recording",
     "harness.plugin.workers",
 ]

@@ -68,9 +68,15 @@ def scores(request: pytest.FixtureRequest) -> list[Score]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    if not (case := case_of(item)):
+        return
+    # Anew for each attempt, since another plugin may rerun a check.
+    item.stash[MEASURED], item.stash[NOT_JUDGED], item.stash[SCORES] = {}, [], []
+    slot = slot_for(item.config, case)
+    slot.begin(item.nodeid)
     # A case that could not be prepared fails with that cause, whichever fixture comes first.
-    if (case := case_of(item)) and case.id in state(item.config).problems:
-        slot_for(item.config, case).server()
+    if case.id in state(item.config).problems:
+        slot.server()
 
 
 @pytest.hookimpl(wrapper=True)

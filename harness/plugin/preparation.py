@@ -9,15 +9,21 @@ import pytest
 from harness.errors import HarnessError, counted
 from harness.lint.files import findings_by_case
 from harness.matrix.catalog import confirm_dtype
-from harness.plugin.state import RunState, state
+from harness.plugin.state import RunState, refusing, state
+from harness.results.verdict import EMULATED_WARNING
+from harness.terminal import printable
 
 
 def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
     run = state(config)
     if not run.selected:
         return []
-    stack = ", ".join(f"{name} {value}" for name, value in run.backend.describe().items())
-    return [f"npu-matrix: {counted(len(run.selected), 'case')} of the {config.option.tier} tier; {stack}"]
+    with refusing():
+        stack = ", ".join(f"{name} {value}" for name, value in run.backend.describe().items())
+    lines = [f"npu-matrix: {counted(len(run.selected), 'case')} of the {config.option.tier} tier; {stack}"]
+    if run.backend.emulated:
+        lines.append(EMULATED_WARNING)
+    return [printable(line) for line in lines]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -27,11 +33,9 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         return (yield)
     # A cancelled CI job sends SIGTERM, which should end a run as cleanly as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        if run.is_controller:
+    if run.is_controller:
+        with refusing():
             _prepare(run)
-    except HarnessError as error:
-        raise pytest.UsageError(str(error)) from None
     return (yield)
 
 
@@ -57,4 +61,4 @@ def _prepare(run: RunState) -> None:
             confirm_dtype(case, folder)
             run.config.hook.pytest_matrix_prepare(state=run, case=case, fixtures=run.fixtures_of(case))
         except HarnessError as error:
-            run.problems[case.id] = str(error)
+            run.problems[case.id] = printable(str(error))

@@ -2,15 +2,19 @@
 
 pytest chooses its root before it has read any conftest.py, and takes the value of an option that it
 does not yet know for a test path. This is the one module that loads into every pytest in the
-environment, so it imports nothing of ours and acts only under a conftest.py that asks for the plugin.
+environment, and another project may have a `harness` package of its own. So it is installed as the
+top-level module `npu_matrix_rootdir`, imports nothing of ours (not even `internals`), and acts only
+under a conftest.py that asks for the plugin.
 """
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import pytest
 
 PATH_OPTIONS = ("--matrix", "--engine-python", "--release", "--baselines", "--results")
+_NAMES_THE_PLUGIN = re.compile(rb"""["']harness\.plugin["']""")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,7 +43,7 @@ def _join_values(args: Sequence[str]) -> list[str]:
 
 def _in_project(folder: Path) -> bool:
     conftests = (parent / "conftest.py" for parent in (folder, *folder.parents))
-    return any(path.is_file() and b'"harness.plugin"' in path.read_bytes() for path in conftests)
+    return any(path.is_file() and _NAMES_THE_PLUGIN.search(path.read_bytes()) for path in conftests)
 
 
 class _Restart:

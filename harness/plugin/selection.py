@@ -5,15 +5,16 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 import pytest
-from _pytest.mark.expression import Expression
 
 from harness.backends.detect import open_backend
 from harness.errors import HarnessError
 from harness.matrix.case import FEATURES, TIERS, Case
 from harness.planning.options import backend_options
 from harness.planning.planner import Planner
+from harness.plugin import internals
 from harness.plugin.collection import HAS_CHECKS, markers_of
 from harness.plugin.state import RunState, case_of, state
+from harness.terminal import printable
 
 
 def _fenced(keyword: str) -> str:
@@ -53,9 +54,9 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, exitstatu
             red=True,
         )
         for hint in _elsewhere(run):
-            terminalreporter.write_line(hint)
+            terminalreporter.write_line(printable(hint))
         for omission in run.plan.left_out[:5]:
-            terminalreporter.write_line(f"Left out ({omission.count}): {omission.reason}")
+            terminalreporter.write_line(printable(f"Left out ({omission.count}): {omission.reason}"))
 
 
 def _elsewhere(run: RunState) -> Iterator[str]:
@@ -87,4 +88,4 @@ def _matches(case: Case, run: RunState) -> bool:
 
     option = run.config.option
     filters = ((_exact(option.keyword, run), has_keyword), (option.markexpr, has_marker))
-    return all(Expression.compile(text).evaluate(matcher) for text, matcher in filters if text.strip())
+    return all(internals.evaluate(text, matcher) for text, matcher in filters if text.strip())

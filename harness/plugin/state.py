@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,25 +13,35 @@ import pytest
 
 from harness.backends.base import Backend
 from harness.backends.detect import open_backend
-from harness.files import nearby
+from harness.errors import HarnessError
+from harness.files import cache_folder, nearby
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import backend_options
 from harness.planning.planner import Plan, Planner
 from harness.results.record import case_folder
+from harness.results.waivers import Waivers
 from harness.server.starter import Starter
+from harness.terminal import printable
+
+# The key in pytest's cache of the case ID of each check that was red when it last ran, by node ID.
+LAST_FAILED = "npu-matrix/lastfailed"
 
 _STATE = pytest.StashKey["RunState"]()
 _WORKER_KEY = "npu_matrix"
 
 
 class RunState:
+    waivers: Waivers  # read once a case is selected
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.is_controller = not hasattr(config, "workerinput")
         self._from_controller: dict[str, Any] = getattr(config, "workerinput", {}).get(_WORKER_KEY, {})
         self.checks: dict[str, list[str]] = {}  # case ID -> all of its checks, selected or not
         self.selected: dict[Case, list[pytest.Item]] = {}
+        self.notices: list[str] = []  # for the record
+        self.not_judged: list[str] = []  # likewise
         self.problems: dict[str, str] = self._from_controller.get("problems", {})  # found while preparing
         # pytest points descriptor 2 elsewhere while a check runs. xdist's workers inherit ours.
         self._terminal = os.dup(2)
@@ -61,7 +71,28 @@ class RunState:
 
     @cached_property
     def plan(self) -> Plan:
-        return self.planner.plan(self.config.option.tier, self.config.option.case)
+        option = self.config.option
+        plan = self.planner.plan(option.tier, option.case)
+        if self.config.getoption("lf", False) and not option.case:
+            return Plan([*plan.cases, *self._last_failed_outside(plan)], plan.left_out)
+        return plan
+
+    def _last_failed_outside(self, plan: Plan) -> list[Case]:
+        """Return the cases that --lf asks for and the tier's cover lacks."""
+        failed = set(self.config.cache.get(LAST_FAILED, {}).values())
+        cases = []
+        refusals = []
+        for case_id in sorted(failed - {case.id for case in plan.cases}):
+            try:
+                cases.append(self.planner.case(case_id))
+            except HarnessError as error:
+                refusals.append(f"--lf cannot run {case_id} again: {error}")
+        if refusals and len(refusals) == len(failed):
+            raise HarnessError(
+                f"{refusals[0]}\nUse the options of the run in which it failed, or leave out --lf."
+            )
+        self.notices += refusals
+        return cases
 
     @cached_property
     def folder(self) -> Path:
@@ -83,7 +114,7 @@ class RunState:
     def progress(self, text: str) -> None:
         if self.config.get_verbosity() > -2:
             with contextlib.suppress(OSError):  # a closed pipe or a full disk must not change a verdict
-                os.write(self._terminal, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))
+                os.write(self._terminal, f"{time.strftime('%H:%M:%S')} {printable(text)}\n".encode())
 
     def hand_to_worker(self, workerinput: dict[str, Any]) -> None:
         if self.selected:
@@ -108,6 +139,25 @@ class RunState:
 
 def state(config: pytest.Config) -> RunState:
     return config.stash[_STATE]
+
+
+def has_state(config: pytest.Config) -> bool:
+    """Return whether pytest got as far as configuring the plugin."""
+    return _STATE in config.stash
+
+
+@contextlib.contextmanager
+def refusing(doing: str = "cannot prepare the run") -> Iterator[None]:
+    """Turn an error that the user can fix into pytest's one-line refusal."""
+    try:
+        yield
+    except HarnessError as error:
+        raise pytest.UsageError(printable(str(error))) from None
+    except OSError as error:
+        message = f"{doing}: {error}"
+        if cache_folder().is_relative_to(str(error.filename)) or str(cache_folder()) in message:
+            message += ". Set NPU_MATRIX_CACHE to a folder that you can write."
+        raise pytest.UsageError(printable(message)) from None
 
 
 def runs_tests(session: pytest.Session) -> bool:

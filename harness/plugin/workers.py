@@ -1,37 +1,25 @@
 """Starts as many xdist workers as the selected cases can use, once the controller has collected."""
 
 import ctypes
-import os
 import signal
 from collections.abc import Generator
-from dataclasses import replace
 
 import pytest
-from xdist.dsession import DSession
 
 from harness.cards.durations import Durations
 from harness.cards.packing import Job, best_order, most_at_once
-from harness.errors import HarnessError
+from harness.plugin import internals
+from harness.plugin.internals import EndOfCase
 from harness.plugin.leasing import GRANTS, dispatcher, taking_grants
-from harness.plugin.scheduler import CardScheduling, CardSession
-from harness.plugin.state import RunState, case_of, runs_tests, state
+from harness.plugin.state import RunState, case_of, refusing, runs_tests, state
 from harness.results.record import Run
+from harness.results.verdict import full_durations
 
 _PR_SET_PDEATHSIG = 1
-_ASKED_DIST = pytest.StashKey[str]()
-
-
-class EndOfCase(pytest.Item):
-    """Follows each case to its worker, which holds back the last item sent until it knows the next."""
-
-    def runtest(self) -> None:
-        raise NotImplementedError
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Runs before xdist's own hook, which for -n would start the workers before anything is collected."""
-    if hasattr(config.option, "dist"):  # not under -p no:xdist
-        config.stash[_ASKED_DIST], config.option.dist = config.option.dist, "no"
+    internals.delay_workers(config)
     if GRANTS in getattr(config, "workerinput", {}):
         # Even a frozen worker ends with its controller, and its supervisor then clears up.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
@@ -40,19 +28,12 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session: pytest.Session) -> bool | None:
     """Returns None to leave the items to this process."""
-    config = session.config
     if not _may_start_workers(session):
         return None
-    try:
-        controller = _card_session(session) if state(config).selected else _plain_session(config)
-        if controller is None:
-            return None
-        _pin_project(config)
-        config.pluginmanager.register(controller, "dsession")
-        controller.pytest_sessionstart(session)
-        return bool(controller.pytest_runtestloop())
-    except HarnessError as error:
-        raise pytest.UsageError(str(error)) from None
+    if not state(session.config).selected:
+        return internals.run_as_xdist_would(session)
+    with refusing("cannot run the cases"):
+        return _run_cases(session)
 
 
 @pytest.hookimpl(wrapper=True, specname="pytest_runtestloop")
@@ -71,42 +52,18 @@ def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
 
 
 def pytest_matrix_finish(state: RunState, run: Run) -> None:
-    """Only a case that ran in full and passed says how long the next run of it will take."""
-    seconds = {
-        case.id: round(case.ended - case.started, 2)
-        for case in run.cases
-        if case.outcome == "passed" and case.started and case.ended and not case.not_run
-    }
-    if seconds and not run.recording:
+    if seconds := full_durations(run):
         Durations(state.backend).record(seconds)
 
 
 def _may_start_workers(session: pytest.Session) -> bool:
     config, option = session.config, session.config.option
-    if _ASKED_DIST not in config.stash or not state(config).is_controller or not session.items:
+    if not internals.has_xdist(config) or not state(config).is_controller or not session.items:
         return False
     return runs_tests(session) and not (option.usepdb or option.trace or option.numprocesses == 0)
 
 
-def _pin_project(config: pytest.Config) -> None:
-    """A worker looks for the project anew, and would take the --results folder, made since, for its tests."""
-    root = f"--rootdir={config.rootpath}", f"--confcutdir={config.known_args_namespace.confcutdir}"
-    args = ("-p", "harness.plugin", "-c", str(config.inipath or os.devnull), *root)
-    given = config.invocation_params
-    config.invocation_params = replace(given, args=(*args, *given.args))
-
-
-def _plain_session(config: pytest.Config) -> DSession | None:
-    """With no case selected, -n and --dist mean what they mean to xdist."""
-    config.option.dist = config.stash[_ASKED_DIST]
-    if config.option.dist == "no" or not config.option.tx:
-        return None
-    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-        terminal.showfspath = False
-    return DSession(config)
-
-
-def _card_session(session: pytest.Session) -> CardSession | None:
+def _run_cases(session: pytest.Session) -> bool | None:
     config, option = session.config, session.config.option
     checks = _checks_by_job(session)
     cards = dispatcher(config).capacity
@@ -114,9 +71,8 @@ def _card_session(session: pytest.Session) -> CardSession | None:
     workers = min(most_at_once(list(checks), cards), cap)
     if workers < 2:
         return None
-    option.dist, option.tx, option.numprocesses = "load", ["popen"] * workers, workers
     in_order = {job: checks[job] for job in best_order(list(checks), cards)}
-    return CardSession(session, CardScheduling(dispatcher(config), in_order))
+    return internals.run_on_cards(session, workers, dispatcher(config), in_order)
 
 
 def _checks_by_job(session: pytest.Session) -> dict[Job, list[str]]:

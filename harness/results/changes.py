@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from harness.results.merged import STATES, Entry, Merged, grouped
+from harness.results.merged import Entry, Merged, grouped
+from harness.results.verdict import STATES
 
 
 @dataclass
@@ -24,7 +25,7 @@ def changes(before: Merged, now: Merged) -> Changes:
             found.added.append(entry)
         elif entry.red and not earlier.red:
             found.broken.append(entry)
-        elif entry.state == "passed" and earlier.case.outcome in ("failed", "error"):
+        elif _is_fixed(entry, earlier):
             found.fixed.append(entry)
     tiers = {run.tier for _, run in now.runs}  # a pull request is compared with a nightly, which runs more
     found.gone = [entry for entry in old.values() if entry.run.tier in tiers]
@@ -36,6 +37,15 @@ def changes(before: Merged, now: Merged) -> Changes:
             if were.get(name, version) != version
         ]
     return found
+
+
+def _is_fixed(entry: Entry, earlier: Entry) -> bool:
+    """Return whether a case that went wrong now passes, with the very checks that went wrong."""
+    if entry.state != "passed" or earlier.state in ("passed", "skipped"):
+        return False
+    unjudged = {check.name for check in entry.case.checks if check.outcome == "skipped"}
+    unjudged.update(entry.case.not_run)
+    return not any(check.name in unjudged for check in earlier.bad_checks)
 
 
 def _counterpart(target: str, before: Merged, now: Merged) -> str:

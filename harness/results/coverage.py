@@ -6,6 +6,7 @@ from functools import cached_property
 
 from harness.results.merged import Entry, Merged, grouped
 from harness.results.record import Space
+from harness.results.verdict import why_not_exercised
 
 Label = str | int
 Value = tuple[str, Label]  # with its axis
@@ -71,27 +72,13 @@ class Coverage:
         return sorted(gaps, key=lambda gap: (gap[0].state != "missed", -len(gap[1])))
 
     def _state(self, pair: Pair, entries: list[Entry]) -> PairState:
-        excuses = [_why_not_exercised(entry) for entry in entries]
+        excuses = [why_not_exercised(entry.case, entry.run) for entry in entries]
         if judged := [entry for entry, excuse in zip(entries, excuses, strict=True) if not excuse]:
             passed = sum(entry.state == "passed" for entry in judged)
             return PairState("passed" if passed else "failed", f"{passed} of {len(judged)} passed")
         if reason := self._impossible.get(frozenset(pair)):
             return PairState("impossible", reason)
         return PairState("missed", excuses[0] if excuses else "no case of this tier or selection has both")
-
-
-def _why_not_exercised(entry: Entry) -> str:
-    case = entry.case
-    if case.expect != "pass":
-        return "its case only expects a refusal"
-    if case.outcome == "skipped":
-        return "its case was skipped"
-    if case.outcome == "error":
-        return "its case could not be judged"
-    if case.outcome == "passed":
-        return "its case ran only some of its checks" if case.not_run else ""
-    # A case's first check proves its label.
-    return "" if case.checks and case.checks[0].outcome == "passed" else "its case did not prove its label"
 
 
 def coverage(merged: Merged) -> list[Coverage]:

@@ -1,16 +1,14 @@
 """Several runs as one list of cases, and the verdict on them all."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-from harness.errors import HarnessError, counted
+from harness.errors import HarnessError
 from harness.results.record import FILE_NAME, CaseResult, CheckResult, Run, load_run
-
-State = Literal["failed", "error", "waived", "skipped", "passed"]
-STATES: tuple[State, ...] = ("failed", "error", "waived", "skipped", "passed")  # the worst first
+from harness.results.verdict import CaseVerdict, State, bad_checks, case_verdict, run_verdict
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -26,11 +24,6 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 def target_of(run: Run) -> str:
     """The chip and release. A case is compared only with itself on the same."""
     return " ".join(filter(None, (run.soc or run.backend, run.release)))
-
-
-def bad_checks(case: CaseResult) -> list[CheckResult]:
-    """Those that found the engine wrong, before those that could not judge it."""
-    return [check for outcome in ("failed", "error") for check in case.checks if check.outcome == outcome]
 
 
 def load_runs(folder: Path) -> dict[Path, Run]:
@@ -53,13 +46,17 @@ class Entry:
     def target(self) -> str:
         return target_of(self.run)
 
+    @cached_property
+    def verdict(self) -> CaseVerdict:
+        return case_verdict(self.case)
+
     @property
     def state(self) -> State:
-        return "waived" if self.case.waiver and self.case.outcome != "passed" else self.case.outcome
+        return self.verdict.state
 
     @property
     def red(self) -> bool:
-        return self.state in ("failed", "error")
+        return self.verdict.red
 
     @property
     def bad_checks(self) -> list[CheckResult]:
@@ -77,41 +74,16 @@ class Merged:
         cases.sort(key=lambda found: (found[2].id, target_of(found[1]), found[1].started))
         self.entries = [Entry(f"c{i}", case, run, name) for i, (name, run, case) in enumerate(cases)]
         self.targets = grouped((run for _, run in runs), target_of)
-        counts = Counter(entry.state for entry in self.entries)
-        self.counts = {state: counts[state] for state in STATES if counts[state]}
-        self.cut_short = [name for name, run in runs if run.ended is None]
-
-    @property
-    def green(self) -> bool:
-        judged = "passed" in self.counts or "waived" in self.counts
-        return judged and not self.cut_short and not any(entry.red for entry in self.entries)
-
-    @property
-    def verdict(self) -> str:
-        total = len(self.entries)
-        cases = counted(total, "case")
-        if red := sum(entry.red for entry in self.entries):
-            return f"{red:,} of {cases} did not pass"
-        if self.cut_short:
-            return f"Cut short after {sum(bool(entry.case.checks) for entry in self.entries):,} of {cases}"
-        if not self.green:
-            return "No case was judged"
-        passed = self.counts.get("passed", 0)
-        return f"{cases} passed" if passed == total else f"{passed:,} of {cases} passed, and none is red"
+        self.verdict = run_verdict(*(run for _, run in runs))
 
     def versions(self, target: str) -> dict[str, str]:
         return {name: text for run in self.targets.get(target, []) for name, text in run.versions.items()}
 
     def notices(self) -> list[str]:
         """What a reader should know even if all is green."""
-        notices = [f"{name} was cut short, so it may lack cases." for name in self.cut_short]
-        notices += [
-            f"{name} only recorded scores: no accuracy gate." for name, run in self.runs if run.recording
-        ]
+        notices = [f"{name} was cut short, so it may lack cases." for name, run in self.runs if not run.ended]
         notices += [notice for _, run in self.runs for notice in run.notices]
         for entry in self.entries:
             if cause := entry.case.retried_after:
                 notices.append(f"{entry.case.id} was launched twice on {entry.target}. First: {cause.title}.")
-        if partial := sum(entry.state == "passed" and bool(entry.case.not_run) for entry in self.entries):
-            notices.append(f"{partial:,} of the cases that passed ran only some of their checks.")
         return list(dict.fromkeys(notices))

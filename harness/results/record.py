@@ -27,6 +27,7 @@ class CheckResult(BaseModel):
     scores: list[Score] = []
     not_judged: list[str] = []  # in a few words each
     waiver: str | None = None  # set only if every one of its findings is known
+    reruns: int = 0  # earlier attempts that went wrong, under pytest-rerunfailures
 
 
 class CaseFacts(BaseModel):
@@ -68,8 +69,17 @@ class Space(BaseModel):
     impossible: list[tuple[str, str | int, str, str | int, str]] = []  # axis, label, axis, label, reason
 
 
+class StoredVerdict(BaseModel):
+    """A copy of the verdict, for other programs that read the record."""
+
+    green: bool
+    whole: bool  # green, with nothing left unjudged
+    line: str
+
+
 class Run(BaseModel):
     format: int = FORMAT
+    verdict: StoredVerdict | None = None  # None until the run has ended
     backend: str
     release: str | None = None
     soc: str | None = None

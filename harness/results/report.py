@@ -1,5 +1,6 @@
 """Renders merged runs as one self-contained page, and as a Markdown summary."""
 
+import functools
 import re
 from datetime import datetime, timezone
 from pathlib import Path
@@ -15,6 +16,7 @@ from harness.results.coverage import coverage
 from harness.results.failures import failures
 from harness.results.merged import Entry, Merged, grouped
 from harness.results.timeline import timelines
+from harness.results.verdict import EMULATED_WARNING
 
 PAGE = "index.html"
 SUMMARY = "summary.md"
@@ -32,6 +34,8 @@ def write_report(merged: Merged, previous: Merged | None, folder: Path) -> None:
     )
     context = {
         "merged": merged,
+        "verdict": merged.verdict,
+        "emulated_warning": EMULATED_WARNING,
         "started": datetime.fromtimestamp(min(run.started for _, run in merged.runs), timezone.utc),
         "tiers": sorted({run.tier for _, run in merged.runs}),
         "failures": failures(merged),
@@ -58,6 +62,7 @@ def _gain(score: Score) -> float:
     return float("inf") if score.baseline is None else score.score - score.baseline
 
 
+@functools.cache
 def _environment(**options: Any) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.results"),

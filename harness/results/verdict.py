@@ -80,6 +80,8 @@ def case_verdict(case: CaseResult) -> CaseVerdict:
         gaps += check.not_judged
         if check.outcome == "skipped" and not check.not_judged:
             skipped.append(check.name)
+        if check.reruns:
+            gaps.append(f"{check.name} needed a rerun")
     if state == "waived":
         gaps.append(f"{_some([check.name for check in bad_checks(case)])} waived")
     if skipped:
@@ -211,8 +213,9 @@ def require_fit_for_baseline(run: Run) -> None:
         raise HarnessError("the run was cut short, or is still going. Record it to the end.")
     for case in run.cases:
         state = case_verdict(case).state
-        if state in (*RED, "waived"):
-            checks = ", ".join(check.name for check in bad_checks(case)) or "its checks"
+        bad = bad_checks(case) or [check for check in case.checks if check.reruns]
+        if bad or state in RED:
+            checks = ", ".join(check.name for check in bad) or "its checks"
             raise HarnessError(
                 f"{case.id} did not pass {checks}. A baseline must come from a healthy run, with no waiver. "
                 "Fix the failure, or record a case that passes with --case."

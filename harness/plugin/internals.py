@@ -1,12 +1,21 @@
-"""The controller's side of a parallel run: a worker is sent a case only once cards are leased for it."""
+"""Everything that relies on the internals of pytest, xdist and other plugins. Look here after an upgrade.
+
+Most of it is the controller's side of a parallel run. xdist starts its workers before anything is
+collected, and sends tests to any idle one. We start them after collection, and send a case only once
+cards are leased for it.
+"""
 
 import contextlib
+import importlib
+import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import psutil
 import pytest
+from _pytest.mark.expression import Expression
 from xdist.dsession import DSession, Interrupted
 from xdist.workermanage import WorkerController
 
@@ -20,11 +29,111 @@ from harness.plugin.leasing import GRANTS, Grant
 FROZEN_TICKS = round(10 / POLL_SECONDS)
 
 
+_ASKED_DIST = pytest.StashKey[str]()
+
+
+def module_of_fixture(item: pytest.Function, name: str) -> str | None:
+    """Return the name of the module that defines the item's fixture, if it has one by that name."""
+    definitions = item._fixtureinfo.name2fixturedefs.get(name)
+    return definitions[-1].func.__module__ if definitions else None
+
+
+def evaluate(expression: str, matcher: Any) -> bool:
+    """Return the value of a -k or -m expression."""
+    return Expression.compile(expression).evaluate(matcher)
+
+
+def hide_progress(config: pytest.Config) -> None:
+    """Stop pytest from printing file names and percentages, which mean nothing without its dots."""
+    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+        terminal.showfspath = False
+        terminal._show_progress_info = False
+
+
+def collect_everything_under_lf(config: pytest.Config) -> None:
+    """Make --lf deselect the checks that passed. It would otherwise never collect them."""
+    if shortcut := config.pluginmanager.get_plugin("lfplugin-collwrapper"):
+        config.pluginmanager.unregister(shortcut)
+
+
+def will_be_rerun(report: pytest.TestReport) -> bool:
+    """Return whether pytest-rerunfailures will run the report's test again."""
+    return str(report.outcome) == "rerun"
+
+
+def delay_workers(config: pytest.Config) -> None:
+    """Keep xdist from starting its workers now. Call this before its `pytest_configure`."""
+    if hasattr(config.option, "dist"):  # not under -p no:xdist
+        config.stash[_ASKED_DIST] = config.option.dist
+        config.option.dist = "no"
+
+
+def has_xdist(config: pytest.Config) -> bool:
+    """Return whether workers can be started."""
+    return _ASKED_DIST in config.stash
+
+
+def run_as_xdist_would(session: pytest.Session) -> bool | None:
+    """Give -n and --dist their usual meaning. Return None if they ask for no workers."""
+    config = session.config
+    config.option.dist = config.stash[_ASKED_DIST]
+    if config.option.dist == "no" or not config.option.tx:
+        return None
+    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+        terminal.showfspath = False
+    return _run_controller(session, DSession(config))
+
+
+def run_on_cards(
+    session: pytest.Session, workers: int, dispatcher: Dispatcher, checks: Mapping[Job, list[str]]
+) -> bool:
+    """Run each job's node IDs on one of so many workers, as its cards come free. Return True."""
+    option = session.config.option
+    option.dist, option.tx, option.numprocesses = "load", ["popen"] * workers, workers
+    scheduling = CardScheduling(session.config, dispatcher, checks)
+    return _run_controller(session, CardSession(session, scheduling))
+
+
+def _run_controller(session: pytest.Session, controller: DSession) -> bool:
+    _pin_project(session.config)
+    _distribute_coverage(session.config)
+    session.config.pluginmanager.register(controller, "dsession")
+    controller.pytest_sessionstart(session)
+    return bool(controller.pytest_runtestloop())
+
+
+def _pin_project(config: pytest.Config) -> None:
+    """Give the workers our root. They would take the --results folder, made since, for their tests."""
+    root = f"--rootdir={config.rootpath}", f"--confcutdir={config.known_args_namespace.confcutdir}"
+    args = ("-p", "harness.plugin", "-c", str(config.inipath or os.devnull), *root)
+    given = config.invocation_params
+    config.invocation_params = replace(given, args=(*args, *given.args))
+
+
+def _distribute_coverage(config: pytest.Config) -> None:
+    """Tell pytest-cov that there are workers after all. With no -n, it began to measure one process."""
+    plugin = config.pluginmanager.get_plugin("_cov")
+    if plugin is None or plugin.cov_controller is None:
+        return
+    engine = importlib.import_module("pytest_cov.engine")
+    if not isinstance(plugin.cov_controller, engine.DistMaster):
+        plugin.cov_controller.finish()
+        plugin.options.cov_append = True  # to what it has measured so far
+        plugin.start(engine.DistMaster)
+
+
+class EndOfCase(pytest.Item):
+    """Follows each case to its worker, which holds back the last item sent until it knows the next."""
+
+    def runtest(self) -> None:
+        raise NotImplementedError
+
+
 @dataclass
 class Worker:
     node: WorkerController
     indices: dict[str, int] = field(default_factory=dict)  # by node ID; empty until it has collected
-    end_of_case: int = 0  # the index of the item that `plugin.workers` appends
+    end_of_case: int = 0  # the index of its `EndOfCase`
     job: Job | None = None
     lease: Lease | None = None
 
@@ -32,9 +141,13 @@ class Worker:
 class CardScheduling:
     """Implements `xdist.scheduler.Scheduling`. All of it runs in the controller's main thread."""
 
-    def __init__(self, dispatcher: Dispatcher, checks: Mapping[Job, list[str]]) -> None:
+    def __init__(
+        self, config: pytest.Config, dispatcher: Dispatcher, checks: Mapping[Job, list[str]]
+    ) -> None:
+        self.config = config  # xdist's own schedulers have it, and pytest-rerunfailures reads it
         self._dispatcher = dispatcher
         self._checks = checks  # the node IDs that are yet to finish
+        self._jobs = {nodeid: job for job, nodeids in checks.items() for nodeid in nodeids}
         self._workers: dict[WorkerController, Worker] = {}
         dispatcher.queue = list(checks)
 
@@ -76,6 +189,16 @@ class CardScheduling:
                 self.release(node)
                 worker.job = None
                 self.schedule()
+
+    def mark_test_pending(self, item: str) -> None:
+        """Put back the check that `remove_node` has just returned, for a plugin that reruns it."""
+        job = self._jobs[item]
+        if not self._checks[job]:
+            self._dispatcher.queue.insert(0, job)
+        self._checks[job].insert(0, item)
+
+    def remove_pending_tests_from_node(self, node: WorkerController, indices: Sequence[int]) -> None:
+        raise NotImplementedError  # only follows a request to steal work, which we never send
 
     def remove_node(self, node: WorkerController) -> str | None:
         """Return the check that died with the worker. The rest of its case starts anew."""

@@ -1,0 +1,77 @@
+"""The text that a run prints: a line as each case ends, and the closing summary."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from harness.errors import counted
+from harness.results.record import CaseResult, Run
+from harness.results.verdict import EMULATED_WARNING, STATES, bad_checks, case_verdict, run_verdict
+
+_REASONS_SHOWN = 10
+
+
+class Line(NamedTuple):
+    text: str
+    colour: Literal["green", "yellow", "red"] | None = None
+
+
+def case_headline(case: CaseResult) -> str:
+    """Return the line that says how a case ended."""
+    checks = counted(len(case.checks), "check")
+    return f"{case_verdict(case).state.upper():7} {case.id} ({checks}, {_seconds(case):.0f} s)"
+
+
+def summary(run: Run, folder: Path) -> Iterator[Line]:
+    """Yield the closing summary. Its last line is the verdict."""
+    verdict = run_verdict(run)
+    if verdict.emulated:
+        yield Line(EMULATED_WARNING, "yellow")
+    for omission in run.left_out[:_REASONS_SHOWN]:
+        yield Line(f"left out ({omission.count}): {omission.reason}")
+    if unshown := len(run.left_out[_REASONS_SHOWN:]):
+        yield Line(f"left out for {unshown} more reasons, which `npu-matrix plan` lists")
+    reached = [case for case in run.cases if case.checks]
+    for case in sorted(reached, key=lambda case: -STATES.index(case_verdict(case).state)):
+        yield from _case_lines(case)
+    for notice in run.notices:
+        yield Line(notice, "yellow")
+    for error in verdict.errors:
+        yield Line(error.partition("\n")[0], "red")
+
+    counts: Counter[str] = Counter(case_verdict(case).state for case in reached)
+    counts["not reached"] = len(run.cases) - len(reached)
+    tally = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+    card_minutes = sum(_seconds(case) * len(case.cards) for case in run.cases) / 60
+    yield Line(f"Cases: {tally}; {card_minutes:.1f} card-minutes. Record: {folder}")
+    if not verdict.green:
+        yield Line(f"RED: {verdict.line}", "red")
+    else:
+        yield Line(f"GREEN: {verdict.line}", "green" if verdict.whole else "yellow")
+
+
+def _case_lines(case: CaseResult) -> Iterator[Line]:
+    verdict = case_verdict(case)
+    if verdict.red:
+        yield Line(case_headline(case), "red")
+    else:
+        yield Line(case_headline(case), "green" if verdict.whole else "yellow")
+    if case.retried_after:
+        yield Line(f"    retried once after: {case.retried_after.title}", "yellow")
+    for check in bad_checks(case)[:1]:
+        first_line = check.message.partition("\n")[0]
+        yield Line(f"    {check.name}: {first_line}")
+    if verdict.red:
+        yield Line(f"    reproduce: {case.reproduce}")
+        return
+    if case.waiver:
+        yield Line(f"    waived: {case.waiver}")
+    if verdict.not_judged:
+        yield Line(f"    not judged in full: {'; '.join(verdict.not_judged)}")
+
+
+def _seconds(case: CaseResult) -> float:
+    if case.started and case.ended:
+        return case.ended - case.started
+    return 0.0
