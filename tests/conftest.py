@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.plugin.project import project  # noqa: F401
 from tests.standin.fixtures import standin_host  # noqa: F401
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None, max_examples=60)

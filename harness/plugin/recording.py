@@ -116,7 +116,7 @@ class Reporter:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.nodeid not in self._checks:
             if report.failed:
-                text = f"{report.nodeid}, a test with no case, failed.\n{report.longreprtext}"
+                text = f"{report.nodeid}, a test with no case, failed.\n{report.longrepr}"
                 self._record.errors.append(cleaner(None)(text))
             return
         case_id, name = self._checks[report.nodeid]
@@ -128,7 +128,7 @@ class Reporter:
             self._recorder.update(case_id, update)
         if report.failed and not (update and update.check and check_state(update.check) in RED):
             # Another plugin failed the check, or xdist made up the report for a worker that crashed.
-            message = cleaner(None)(report.longreprtext)
+            message = cleaner(None)(str(report.longrepr))
             self._recorder.overrule(case_id, CheckResult(name=name, outcome="error", message=message))
         if not self._writer.update(self._recorder.cases[case_id]):
             self._session.shouldfail = f"the disk under {self._run.folder} is full"

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,28 @@ def test_only_the_same_failure_counts():
 def test_a_case_that_was_not_judged_is_neither_good_nor_bad():
     said = [answer(result(outcome), None) for outcome in ("passed", "failed", "error", "skipped")]
     assert said == ["passes", "fails", "unclear", "unclear"]
+
+
+def test_a_pass_without_the_check_that_failed_is_not_good():
+    like = result("failed", check="test_waking")
+    assert answer(result(fields={"not_run": ["test_waking"]}), like) == "unclear"
+    skipped = result(check="test_waking")
+    skipped.checks[1].outcome = "skipped"
+    assert answer(skipped, like) == "unclear"
+
+
+def test_the_bisect_command_brings_your_own_checks_to_the_engines_checkout(project, tmp_path, monkeypatch):
+    project.write("suites/test_own.py", "def test_own(case): assert False")
+    words = shlex.split(json.loads(project.command("narrow", "m-tp1", "--json").output)["bisect"])[4:]
+    (checkout := tmp_path / "engine").mkdir()
+    monkeypatch.chdir(checkout)
+    assert project.command(*words).exit_code == 1
+
+    monkeypatch.chdir(checkout)
+    words = [word for word in words if not word.startswith("--project")]
+    without = project.command(*words, f"--matrix={project.folder / 'matrices'}")
+    assert without.exit_code == 128
+    assert "failed in test_own, and no suite here has that check" in without.output
 
 
 def test_the_command_narrows_and_its_bisection_skips_what_cannot_be_judged(standin_host):

@@ -116,6 +116,44 @@ def test_bad_input_names_its_cause(shards, pool, word, error):
     assert error in shards("tp2", [pool], word)
 
 
+def passed_as_planned(name):
+    run = load_run(Path("plan", name))
+    run.ended = run.started
+    for case in run.cases:
+        case.outcome, case.checks = "passed", [CheckResult(name="test_label", outcome="passed")]
+    return run
+
+
+def with_first_case(run, **fields):
+    run.cases[0] = run.cases[0].model_copy(update=fields)
+    return run
+
+
+def test_two_runs_of_one_shard_are_refused(shards, capsys):
+    [name] = shards("tp2", [SMALL])
+    with_first_case(passed_as_planned(name), outcome="failed").save(Path("results/a", name))
+    passed_as_planned(name).save(Path("results/b", name))
+    assert main(["report", "results", "--plan=plan"]) == 2
+    assert f"two runs are in folders named {name}" in capsys.readouterr().err
+
+
+def test_a_short_release_names_the_image_in_full(shards):
+    assert shards("tp2", [SMALL.replace("0.23.0", "0.23")])["small-1"]["image"] == "engine:v0.23.0"
+
+
+def test_a_plan_that_cannot_be_written_is_a_plain_error(shards):
+    Path("plan").touch()
+    assert "cannot write the plan into plan" in shards("tp2", [SMALL])
+
+
+def test_the_gate_allows_the_checks_that_the_plan_left_out(project):
+    assert project.command("shards", "-k=test_label", "--out=plan").exit_code == 0
+    project.run("@plan/a2-1.args", "--results=results/a2-1")
+    gate = project.command("report", "results", "--plan=plan")
+    assert gate.exit_code == 0
+    assert "(2 only in part). Not judged in full: test_accuracy not run (2 cases)." in gate.output
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
@@ -123,15 +161,18 @@ def test_bad_input_names_its_cause(shards, pool, word, error):
         (lambda run: None, "A shard never reported"),
         (lambda run: run.model_copy(update={"cases": []}), "A shard ended before it ran the case"),
         (lambda run: run.model_copy(update={"release": "0.18.0"}), "A runner has a2 0.18.0"),
+        (lambda run: run.model_copy(update={"release": "0.23.0.post1"}), ""),
+        (lambda run: run.model_copy(update={"soc": "emulated"}), "A shard ran on an emulated device"),
+        (lambda run: run.model_copy(update={"tier": "weekly"}), "A shard ran the weekly tier"),
+        (lambda run: run.model_copy(update={"recording": True}), "A shard ran with --record"),
+        (lambda run: with_first_case(run, outcome="skipped"), "Every check of a planned case was skipped"),
+        (lambda run: with_first_case(run, not_run=["test_load"]), "A case ran only some of the checks"),
     ],
 )
 def test_the_report_fails_unless_the_whole_plan_came_back(shards, spoil, words):
-    names = list(shards("tp2, tp4", [SMALL, LARGE]))
+    names = list(shards("tp2, tp4", [SMALL.replace("0.23.0", "0.23"), LARGE.replace("0.23.0", "0.23")]))
     for name in names:
-        run = load_run(Path("plan", name))
-        run.ended = run.started
-        for case in run.cases:
-            case.outcome, case.checks = "passed", [CheckResult(name="test_label", outcome="passed")]
+        run = passed_as_planned(name)
         if run := spoil(run) if name == names[0] else run:
             run.save(Path("results", name))
     assert main(["report", "results", "--plan=plan"]) == int(bool(words))

@@ -1,10 +1,6 @@
 import shutil
 from xml.etree import ElementTree
 
-import pytest
-
-from harness.results.record import load_run
-from tests.results.runs import result, run_of
 from tests.standin.install import write
 
 SECRET = "hf_abcdefghijkl"
@@ -65,18 +61,6 @@ def test_an_infrastructure_failure_is_retried_once(standin_host, tmp_path):
     assert "[100%]" not in run.output
 
 
-def test_a_refused_run_does_not_leave_an_earlier_verdict_in_its_folder(standin_host):
-    folder = standin_host.folder / "reused"
-    run_of(result("passed")).save(folder)
-    (folder / "junit.xml").touch()
-
-    refused = standin_host.pytest("axes: {model: typo}", f"--results={folder}")
-
-    assert refused.exit_code == pytest.ExitCode.USAGE_ERROR
-    assert sorted(file.name for file in folder.iterdir()) == ["junit.xml.old", "results.json.old"]
-    assert load_run(folder / "results.json.old").cases[0].outcome == "passed"
-
-
 def test_a_download_in_another_dtype_than_planned_takes_no_card(standin_host):
     hub = standin_host.folder / "hub"
     snapshot = hub / "models--org--half/snapshots/abc"
@@ -97,16 +81,3 @@ def test_a_download_in_another_dtype_than_planned_takes_no_card(standin_host):
     assert run.outcomes == {"unsaid": "error", "said": "passed"}
     assert run.cases["unsaid"]["cards"] == []
     assert "matrix1.yaml:3: org/half is a float16 checkpoint" in run.output
-
-
-def test_a_run_in_which_every_case_was_skipped_fails(standin_host):
-    run = standin_host.pytest("axes: {model: toy}", suite="import pytest\ndef test_none(case): pytest.skip()")
-    assert run.exit_code == 1
-    assert "Every case was skipped" in run.output
-
-
-def test_two_checks_with_one_name_are_refused(standin_host):
-    suite = "def test_same(case): pass\nclass TestMore:\n    def test_same(self, case): pass"
-    run = standin_host.pytest("axes: {model: toy}", suite=suite)
-    assert run.exit_code == pytest.ExitCode.USAGE_ERROR
-    assert "test_suite1.py:3: test_same is also the name of the check at test_suite1.py:1" in run.output

@@ -28,6 +28,13 @@ def test_a_record_from_a_later_release_is_refused(tmp_path):
         load_run(tmp_path)
 
 
+def test_an_empty_file_of_a_case_does_not_lose_the_run(tmp_path):
+    run_of(result("failed"), ended=None).save(tmp_path)
+    (folder := case_folder(tmp_path, "m")).mkdir(parents=True)
+    (folder / CASE_FILE_NAME).touch()
+    assert [case.outcome for case in load_run(tmp_path).cases] == ["failed"]
+
+
 def test_a_killed_run_is_read_with_what_its_cases_saved_last(tmp_path):
     run_of(result("skipped"), ended=None).save(tmp_path)
     (folder := case_folder(tmp_path, "m")).mkdir(parents=True)

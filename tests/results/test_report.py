@@ -97,8 +97,12 @@ def test_a_green_report_still_shows_waivers_retries_and_partial_cases(report):
     )
     assert shown.green
     assert "test_load: wrong known 1 case Waived an old bug" in shown.words("failures")
-    for words in ("The waiver expired.", "m-sleep0 was launched twice", "only some of their checks"):
+    for words in ("The waiver expired.", "m-sleep0 was launched twice"):
         assert words in shown.words("notices")
+        assert words in shown.summary
+    assert "<h1>1 of 2 cases passed (1 only in part), 1 waived</h1>" in shown.page
+    for words in ("test_load waived (1 case)", "test_accuracy not run (1 case)"):
+        assert words in shown.page.partition("</header>")[0]
         assert words in shown.summary
 
 
@@ -130,6 +134,19 @@ def test_a_pair_counts_only_if_a_case_proved_its_label_and_was_judged(report):
     assert "its case did not prove its label graph acl + sleep 0" in words
     assert "no case of this tier or selection has both graph acl + sleep 1" in words
     assert "no such thing graph acl + sleep 2" in words
+
+
+def test_what_was_not_judged_is_no_coverage_and_no_fix(report):
+    cases = [
+        result("failed", fields={"waiver": "an old bug"}, nz=0, sleep=0),
+        result(fields={"not_run": ["test_waking"]}, nz=0, sleep=1),
+        result(nz=1, sleep=0),
+    ]
+    cases[2].checks[1].not_judged = ["task gsm8k: no baseline"]
+    shown = report(run_of(*cases), previous=run_of(result("failed", check="test_waking", nz=0, sleep=1)))
+    assert "4 missed" in shown.words("pairs")
+    assert "not judged in full: task gsm8k: no baseline nz 1 + sleep 0" in shown.words("pairs")
+    assert "0 fixed" in shown.summary
 
 
 def test_accuracy_has_intervals_and_cards_have_a_timeline(report):
