@@ -105,9 +105,12 @@ def _run_controller(session: pytest.Session, controller: DSession) -> bool:
 def _pin_project(config: pytest.Config) -> None:
     """Give the workers our root. They would take the --results folder, made since, for their tests."""
     root = f"--rootdir={config.rootpath}", f"--confcutdir={config.known_args_namespace.confcutdir}"
-    args = ("-p", "harness.plugin", "-c", str(config.inipath or os.devnull), *root)
+    _add_worker_arguments(config, "-p", "harness.plugin", "-c", str(config.inipath or os.devnull), *root)
+
+
+def _add_worker_arguments(config: pytest.Config, *arguments: str) -> None:
     given = config.invocation_params
-    config.invocation_params = replace(given, args=(*args, *given.args))
+    config.invocation_params = replace(given, args=(*arguments, *given.args))
 
 
 def _distribute_coverage(config: pytest.Config) -> None:
@@ -115,11 +118,9 @@ def _distribute_coverage(config: pytest.Config) -> None:
     plugin = config.pluginmanager.get_plugin("_cov")
     if plugin is None or plugin.cov_controller is None:
         return
-    engine = importlib.import_module("pytest_cov.engine")
-    if not isinstance(plugin.cov_controller, engine.DistMaster):
-        plugin.cov_controller.finish()
-        plugin.options.cov_append = True  # to what it has measured so far
-        plugin.start(engine.DistMaster)
+    # Its two controllers hold the same state. Starting the other afresh would lose what was measured.
+    plugin.cov_controller.__class__ = importlib.import_module("pytest_cov.engine").DistMaster
+    _add_worker_arguments(config, "--cov-append")  # or one that starts late erases the data of the others
 
 
 class EndOfCase(pytest.Item):

@@ -52,4 +52,4 @@ def test_coverage_and_reruns_work_on_the_workers(tmp_path):
     assert run.outcomes == {"toy-tp1": "passed", "toy-tp2": "passed"}
     assert "test_crash needed a rerun (1 case)" in run.output
     assert "test_flaky needed a rerun (1 case)" in run.output
-    assert re.search(r"measured_by_workers.py +1 +0 +100%", run.output)
+    assert re.search(r"measured_by_workers.py +1 +0 +100%", run.output), run.output

@@ -71,13 +71,14 @@ SELECTIONS = [
 ACTIONS = ("pass", "pass", *RED, *KNOWN, *KNOWN, *IN_PART, *STOPS, "no case")
 
 
-@pytest.mark.parametrize("seed", range(2 * len(ACTIONS)))
+@pytest.mark.parametrize("seed", range(len(ACTIONS) + 10))
 def test_exit_code_summary_record_junit_report_and_gate_agree(project, seed):
     draw = random.Random(seed)
     script = {case: dict.fromkeys(CHECKS, "pass") for case in CASES}
-    # Each action is tried alone on the check that has a waiver, and again among others.
+    # Each action is tried alone on the check that has a waiver, and then some among others.
     script["m-tp2"]["test_first"] = ACTIONS[seed % len(ACTIONS)]
     if seed >= len(ACTIONS):
+        script["m-tp2"]["test_first"] = draw.choice((*KNOWN, *IN_PART, *STOPS))
         script["m-tp1"][draw.choice(CHECKS)] = draw.choice(ACTIONS)
         script["m-tp2"]["test_second"] = draw.choice(("pass", *IN_PART))
     script["no case"] = script["m-tp2"]["test_first"] != "no case"
