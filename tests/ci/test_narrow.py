@@ -103,9 +103,9 @@ def test_the_bisect_command_brings_your_own_checks_to_the_engines_checkout(proje
     assert project.command(*words).exit_code == 1
 
     monkeypatch.chdir(checkout)
-    words = [word for word in words if not word.startswith("--project")]
+    words = [word for word in words if not word.startswith(("--project", "--baselines"))]
     without = project.command(*words, f"--matrix={project.folder / 'matrices'}")
-    assert without.exit_code == 128
+    assert without.exit_code == 128, without.output
     assert "failed in test_own, and no suite here has that check" in without.output
 
 
