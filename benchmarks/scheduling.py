@@ -23,7 +23,7 @@ SUITE = """
     from harness.plugin.fixtures import slot_for
 
     def test_replay(case, server, request):
-        leased = slot_for(request.config, case).facts["started"]
+        leased = slot_for(request.config, case).facts.started
         time.sleep(max(leased + float(case.env["STANDIN_REPLAY_SECONDS"]) - time.time(), 0))
         with open("spans", "a") as spans:
             print(json.dumps([leased, time.time()]), file=spans)

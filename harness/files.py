@@ -14,6 +14,10 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 ENGINE_PATH = _PACKAGE / "engine"
 
 
+# The emulated device: a `torch_npu` for the engine that `setup-emulator` installs.
+EMULATOR_PATH = _PACKAGE / "emulator"
+
+
 def cache_folder() -> Path:
     folder = os.environ.get("NPU_MATRIX_CACHE") or platformdirs.user_cache_dir("npu-matrix")
     return Path(folder).expanduser().absolute()

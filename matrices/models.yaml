@@ -1,8 +1,9 @@
 # The catalog: every matrix can name these models. See docs/matrices.md for the keys.
 models:
-  # For the CPU backend. The tiny models have random weights and are generated on first use.
+  # For the CPU backend and the emulated device. The tiny models have random weights and are generated on first use.
   tiny-qwen:
     generated: qwen3
+    model_type: qwen3
     family: qwen
     heads: 4
     layers: 2
@@ -10,6 +11,7 @@ models:
     dtype: float32
   tiny-qwen-moe:
     generated: qwen3_moe
+    model_type: qwen3_moe
     family: qwen
     heads: 4
     layers: 2
@@ -17,12 +19,18 @@ models:
     dtype: float32
   tiny-deepseek:
     generated: deepseek_v2
+    model_type: deepseek_v2
     family: deepseek
     heads: 4
     layers: 2
     experts: 8
     mla: true
     dtype: float32
+  # NZ converts no float32 weights, so the NZ axis needs these.
+  tiny-qwen-bf16: {like: tiny-qwen, dtype: bfloat16}
+  tiny-deepseek-bf16: {like: tiny-deepseek, dtype: bfloat16}
+  tiny-qwen-w8a8: {like: tiny-qwen-bf16, generated: qwen3_w8a8, quantization: w8a8}
+  tiny-qwen-moe-w8a8: {like: tiny-qwen-moe, generated: qwen3_moe_w8a8, dtype: bfloat16, quantization: w8a8}
   smollm2-135m:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
     family: smollm
@@ -67,6 +75,7 @@ models:
     source: Qwen/Qwen3-30B-A3B
     <<: &qwen3_30b {family: qwen, model_type: qwen3_moe, heads: 32, layers: 48, experts: 128}
     weights_gib: 57
+    serve: {gpu-memory-utilization: 0.8} # C-Eval needs prompt logprobs, for which vLLM keeps no memory
     tasks:
       - <<: &gsm8k {name: gsm8k, num_fewshot: 5, concurrency: 256}
         published:

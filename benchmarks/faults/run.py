@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.faults.catalog import FAULTS, PLAIN_ROPE, Fault, control_settings, settings
 from harness.backends.base import Options
-from harness.backends.cpu.generated import generated_model
 from harness.backends.detect import open_backend
+from harness.backends.generated import generated_model
 from harness.results.record import CaseResult, load_run
 
 _HERE = Path(__file__).parent

@@ -70,6 +70,9 @@ class Launch:
     argv: tuple[str, ...]  # begins "vllm", "serve"; the server runs it with the engine's interpreter
     env: Mapping[str, str]  # over the inherited environment
     unset: tuple[str, ...] = ()  # inherited variables that would defeat the case
+    read_late: tuple[
+        str, ...
+    ] = ()  # variables that no import reads, so a warm interpreter can take them later
 
 
 class Backend(ABC):
@@ -89,6 +92,10 @@ class Backend(ABC):
     def chip(self) -> str | None:
         """Return the chip that records, baselines and durations are kept under."""
         return EMULATED if self.emulated else self.soc
+
+    def precision(self, case: Case) -> str:
+        """Return the coarsest dtype that the engine rounds this case's activations to."""
+        return case.dtype
 
     # Planning: needs no engine and no card.
 

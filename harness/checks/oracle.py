@@ -23,8 +23,9 @@ class Oracle:
     ) -> "Oracle":
         """Return the server's oracle. ``noise`` is what the reference measured, if there is one."""
         has_experts = any(worker["experts"] for worker in server.workers or server.evidence())
-        rounds = server.case.dtype != "float32" or rounds_activations(server.case)
-        believed = believed_noise(noise_range(server.case), noise)
+        precision = server.backend.precision(server.case)
+        rounds = precision != "float32" or rounds_activations(server.case)
+        believed = believed_noise(noise_range(server.case, precision), noise)
         return cls(believed, measured, has_experts and rounds, not_judged)
 
     def gap(self, seen: Sequence[float], expected: Sequence[float]) -> Gap:

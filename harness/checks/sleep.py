@@ -3,18 +3,21 @@
 The endpoints answer 200 and /is_sleeping changes even when no worker did anything.
 """
 
+import time
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from harness.backends.base import worker_name
 from harness.checks.verdict import require
+from harness.errors import HarnessError
 from harness.server.errors import RequestFailed, ServerFault
 from harness.server.server import Server
 
 _MIB = 2**20
 _ABOUT = 0.8  # of the weights' size
 _CREEP = 64 * _MIB
+_IDLE_SECONDS = 300
 
 ByWorker = dict[str, dict[str, Any]]
 
@@ -24,27 +27,33 @@ class Sleeper:
         self._server, self._measured = server, measured
         self._level = server.case.sleep
         self._original = self._checksums()
+        self._cycles = 0
         self._used: dict[str, list[int]] = {}  # awake, after each cycle
 
-    def cycle(self, weights: Path | None) -> None:
-        """Sleep and wake as an RL framework does, loading ``weights`` if given."""
+    def cycle(self, weights: Path | None) -> int:
+        """Sleep and wake as an RL framework does, loading ``weights`` if given. Return the cycle's number."""
+        self._cycles += 1
         server = self._server
         by_memory = server.backend.sleep_frees_memory
-        awake = {} if by_memory else self._checksums()
-        server.post(f"/sleep?level={self._level}")
+        awake = self._checksums()
+        _sleep(server)
         require(server.get("/is_sleeping")["is_sleeping"], "/sleep succeeded, yet /is_sleeping says false.")
         if by_memory:
             self._wake_weights_watching_memory()
         else:
             self._wake_weights_watching_values(awake)
-        for call in server.backend.reload_calls(server.case, weights) if weights else ():
-            server.post("/collective_rpc", call)
+        if weights:
+            if self._level == 1:
+                self._require_restored(awake)
+            for call in server.backend.reload_calls(server.case, weights):
+                server.post("/collective_rpc", call)
         server.post("/wake_up?tags=kv_cache")
         require(
             not server.get("/is_sleeping")["is_sleeping"], "Both tags were woken, yet /is_sleeping says true."
         )
         for worker, memory in self._memory().items() if by_memory else ():
             self._used.setdefault(worker, []).append(memory["used"])
+        return self._cycles
 
     def require_no_creep(self) -> None:
         """Growth in one cycle alone may be an allocator's cache; a leak grows in each."""
@@ -57,14 +66,21 @@ class Sleeper:
             )
 
     def damage(self) -> str:
-        """Names the tensors that are not what they were before the first sleep."""
+        """Name the tensors that are not what they were before the first sleep."""
+        lost = self._changed_since(self._original)
+        return lost or "Parameters and buffers look restored, so suspect a derived copy or the KV cache."
+
+    def _require_restored(self, awake: ByWorker) -> None:
+        """Look before a reload, which would hide the damage."""
+        lost = self._changed_since(awake)
+        require(not lost, f"Waking from level 1 damaged the weights. {lost}")
+
+    def _changed_since(self, before: ByWorker) -> str:
         for worker, checksums in self._checksums().items():
-            if names := _differing(self._original[worker], checksums):
-                return (
-                    f"On {worker}, {len(names)} of {len(checksums)} tensors were not restored: "
-                    f"{', '.join(names[:3])}{' and others' * (len(names) > 3)}."
-                )
-        return "Parameters and buffers look restored, so suspect a derived copy or the KV cache."
+            if names := _differing(before[worker], checksums):
+                shown = ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
+                return f"On {worker}, {len(names)} of {len(checksums)} tensors were not restored: {shown}."
+        return ""
 
     def _wake_weights_watching_memory(self) -> None:
         # A drop on falling asleep proves little: the freed KV cache alone is larger than most weights.
@@ -114,7 +130,7 @@ class Sleeper:
 
 def check_wake_is_refused(server: Server) -> None:
     expected = server.backend.wake_refusal
-    server.post(f"/sleep?level={server.case.sleep}")
+    _sleep(server)
     try:
         server.post("/wake_up")
     except (RequestFailed, ServerFault) as failure:
@@ -123,6 +139,25 @@ def check_wake_is_refused(server: Server) -> None:
         require(expected in said, f"Waking failed, but not with the guard's '{expected}': {failure}")
     else:
         raise AssertionError(f"The server woke with NZ weights. It must refuse with '{expected}'.")
+
+
+def _sleep(server: Server) -> None:
+    if server.case.parallel.dp > 1 and server.case.launcher == "serve":
+        _wait_for_idle_ranks(server)
+    server.post(f"/sleep?level={server.case.sleep}")
+
+
+def _wait_for_idle_ranks(server: Server) -> None:
+    """DP ranks run up to 32 dummy steps after the last answer. Before vLLM 0.17, a sleep does not wait.
+
+    An engine that is still running takes a step between any two calls to its workers.
+    """
+    deadline = time.monotonic() + _IDLE_SECONDS
+    before = server.gather("npu_matrix_dummy_steps")
+    while (now := server.gather("npu_matrix_dummy_steps")) != before:
+        if time.monotonic() > deadline:
+            raise HarnessError(f"The DP ranks still run dummy steps {_IDLE_SECONDS} s after the last answer.")
+        before = now
 
 
 def _differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

@@ -73,9 +73,9 @@ def rounds_activations(case: Case) -> bool:
     return "8" in str(case.serve.get("kv-cache-dtype"))
 
 
-def noise_range(case: Case) -> tuple[float, float]:
+def noise_range(case: Case, precision: str | None = None) -> tuple[float, float]:
     """Return the least and the most noise that is believed of the case's model."""
-    floor, ceiling = NOISE_RANGE[case.dtype]
+    floor, ceiling = NOISE_RANGE[precision or case.dtype]
     if rounds_activations(case):
         floor, ceiling = QUANTIZED_NOISE_RANGE
     return floor, case.model.noise_ceiling or ceiling

@@ -1,4 +1,4 @@
-"""Three sleep cycles, and what the server must compute after each.
+"""Several sleep cycles, and what the server must compute after each.
 
 The harness never resets the prefix cache: blocks that outlive a sleep are among the bugs it looks for.
 """
@@ -21,16 +21,18 @@ def check_sleep_cycles(workloads: Workloads, oracle: Oracle) -> None:
     server, case = workloads.server, workloads.server.case
     cycles = _Cycles(workloads, oracle)
     reload = server.model_path if case.sleep == 2 else None
-    cycles.require_unchanged(1, reload)
+    cycles.require_unchanged(reload)
+    if case.sleep == 1:  # a fault may show only in the second waking, and a reload would hide it
+        cycles.require_unchanged(None)
     if server.site.node or not server.backend.reload_calls(case, server.model_path):
-        why = "other hosts cannot read the copy" if server.site.node else "this release cannot reload it"
-        oracle.measured["changed weights"] = f"not loaded: {why}"
-        cycles.require_unchanged(2, reload)
+        why = "other hosts cannot read the copy" if server.site.node else "this release cannot reload them"
+        oracle.not_judged.append(f"changed weights: {why}")
+        cycles.require_unchanged(reload)
     else:
         with tempfile.TemporaryDirectory(prefix="changed-", dir=server.site.scratch) as folder:
-            cycles.require_changed(2, Path(folder), write_changed_copy(server.model_path, Path(folder)))
+            cycles.require_changed(Path(folder), write_changed_copy(server.model_path, Path(folder)))
         reload = server.model_path
-    cycles.require_unchanged(3, reload)
+    cycles.require_unchanged(reload)
     cycles.require_same_passage()
     cycles.sleeper.require_no_creep()
 
@@ -38,7 +40,8 @@ def check_sleep_cycles(workloads: Workloads, oracle: Oracle) -> None:
 class _Cycles:
     def __init__(self, workloads: Workloads, oracle: Oracle) -> None:
         self._workloads, self._oracle = workloads, oracle
-        self._prompt = workloads.excerpt(5, workloads.limits.block_size + _PAST_BLOCK)
+        # Two blocks, since EAGLE and MTP drop the last block of a cache hit.
+        self._prompt = workloads.excerpt(5, 2 * workloads.limits.block_size + _PAST_BLOCK)
         self._before = [scores for _, scores in self._ask(workloads.client)]
         # More tokens in a step than any decode batch or graph has take other kernels and MoE communication.
         limits = workloads.limits
@@ -47,15 +50,15 @@ class _Cycles:
         self._passage_before = workloads.score_document(range(1, len(self._passage)))
         self.sleeper = Sleeper(workloads.server, oracle.measured)
 
-    def require_unchanged(self, cycle: int, weights: Path | None) -> None:
-        self.sleeper.cycle(weights)
+    def require_unchanged(self, weights: Path | None) -> None:
+        cycle = self.sleeper.cycle(weights)
         client = Client(self._workloads.server)
         for (answer, scores), before in zip(self._ask(client), self._before, strict=True):
             self._require_same(scores, before, f"a prompt{on_rank(answer.rank)} after sleep cycle {cycle}")
             self._require_fresh_cache(client, answer, cycle)
 
-    def require_changed(self, cycle: int, weights: Path, matrix: str) -> None:
-        self.sleeper.cycle(weights)
+    def require_changed(self, weights: Path, matrix: str) -> None:
+        cycle = self.sleeper.cycle(weights)
         client = Client(self._workloads.server)
         for (answer, scores), before in zip(self._ask(client), self._before, strict=True):
             gap = self._oracle.gap(scores, before)

@@ -14,6 +14,7 @@ USAGE_ERROR = 2
 # command -> (module, help)
 COMMANDS = {
     "setup-cpu": ("harness.cli.setup_cpu", "install the pinned CPU engine in the user's cache"),
+    "setup-emulator": ("harness.cli.setup_emulator", "install vllm-ascend over an emulated device"),
     "run": ("harness.cli.run", "run pytest with the packaged suites and matrices, from any folder"),
     "plan": ("harness.cli.plan", "show what would run, its card-hours, and why not the rest"),
     "lint": ("harness.cli.lint", "find schema errors and dead settings"),

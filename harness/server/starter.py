@@ -45,7 +45,7 @@ class Starter:
         """Has the engine imported in the background, if the case can start warm. Returns at once."""
         if self._backend.warm_start:
             launch = self._backend.launch(case, Site.example(case))
-            self._warm.hold(self._backend.engine_python, engine_environment(self._inherited, launch))
+            self._warm.hold(self._backend.engine_python, self._warm_environment(launch))
 
     def start(
         self, case: Case, cards: tuple[int, ...], lease_fds: Sequence[int], folder: Path, progress: Progress
@@ -76,7 +76,7 @@ class Starter:
             grace=self._backend.stop_grace_seconds,
         )
         self._write_files(order, launch)
-        return Server(case, self._backend, site, self._run(order, env, lease_fds), self._stall)
+        return Server(case, self._backend, site, self._run(order, launch, lease_fds), self._stall)
 
     def close(self) -> None:
         self._warm.close()
@@ -93,8 +93,13 @@ class Starter:
             self._ports.pop(0).close()
         return int(reservation.getsockname()[1])
 
-    def _run(self, order: Order, env: dict[str, str], lease_fds: Sequence[int]) -> ProcessTree:
+    def _warm_environment(self, launch: Launch) -> dict[str, str]:
+        env = engine_environment(self._inherited, launch)
+        return {name: value for name, value in env.items() if name not in launch.read_late}
+
+    def _run(self, order: Order, launch: Launch, lease_fds: Sequence[int]) -> ProcessTree:
         if self._backend.warm_start:
+            env = self._warm_environment(launch)
             tree = ProcessTree(self._warm.new_supervisor(self._backend.engine_python, env), order, lease_fds)
             if tree.pid is not None:
                 return tree

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.errors import HarnessError
 from harness.server.tree import detach
 
-_MOST_HELD = 2  # each takes about 800 MB
+_MOST_HELD = 3  # one for each NZ mode; each takes about 800 MB
 _ATTEMPTS = 1000
 
 

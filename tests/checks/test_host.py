@@ -7,9 +7,9 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from harness.backends.cpu.generated import generated_model
 
 from harness.backends.base import Launch
-from harness.backends.cpu.generated import generated_model
 from harness.backends.cpu.install import installed_python
 from harness.checks import choice, host, resources
 from harness.checks.choice import References

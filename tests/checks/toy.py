@@ -22,6 +22,7 @@ class ToyServer:
         self.case = toy_case()
         self.case.parallel, self.case.cards, self.case.sleep = Parallel(dp=dp), dp, sleep
         self.backend = SimpleNamespace(honours_rank_pin=pin, sleep_frees_memory=True, wake_refusal="NZ is on")
+        self.backend.precision = lambda case: case.dtype
         usual = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 128, "block_size": 16}
         self.workers = [
             {"experts": None, "limits": {**usual, "prefix_caching": False, "capture_sizes": [], **limits}}

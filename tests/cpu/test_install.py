@@ -1,16 +1,20 @@
 """`setup-cpu`, with uv replaced."""
 
 import os
+import re
+import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
+from harness.backends import environments
 from harness.backends.base import Options
 from harness.backends.cpu import install
 from harness.backends.cpu.backend import CpuBackend
-from harness.backends.cpu.pip_settings import uv_settings
+from harness.backends.pip_settings import uv_settings
 from harness.cli.main import main
 from harness.errors import HarnessError
 
@@ -27,9 +31,9 @@ def uv_calls(monkeypatch, tmp_path):
             Path(arguments[-1], "bin/python").symlink_to(sys.executable)
 
     monkeypatch.setenv("NPU_MATRIX_CACHE", str(tmp_path))
-    monkeypatch.setattr(install, "_uv", uv)
+    monkeypatch.setattr(environments, "uv", uv)
     monkeypatch.setattr(install, "_DISK_BYTES", 1)
-    monkeypatch.setattr(install.ctypes, "CDLL", lambda name: None)
+    monkeypatch.setattr(environments.ctypes, "CDLL", lambda name: None)
     monkeypatch.setenv("CXX", sys.executable)
     return calls
 
@@ -53,11 +57,11 @@ def test_two_at_once_and_one_after_install_once(uv_calls):
 
 
 def test_an_interrupted_installation_does_not_count_and_is_done_again(uv_calls, monkeypatch):
-    def interrupt(folder):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(install, "_name_it_vllm", interrupt)
+        patch.setattr(environments, "declare_package", interrupt)
         assert main(["setup-cpu"]) == 130
     with pytest.raises(HarnessError, match="not installed"):
         CpuBackend(Options()).prepare(print)
@@ -69,7 +73,7 @@ def test_what_the_host_lacks_is_named_before_any_download(uv_calls, monkeypatch,
     def missing(name):
         raise OSError(name)
 
-    monkeypatch.setattr(install.ctypes, "CDLL", missing)
+    monkeypatch.setattr(environments.ctypes, "CDLL", missing)
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["setup-cpu"]) == 2
     assert "needs g++ and libnuma. Run `apt-get install g++ libnuma1`" in capsys.readouterr().err
@@ -80,6 +84,16 @@ def test_too_little_disk_is_told(uv_calls, monkeypatch):
     monkeypatch.setattr(install, "_DISK_BYTES", 10**18)
     with pytest.raises(HarnessError, match=r"The CPU engine needs .* GB free"):
         install.install(print)
+
+
+def test_uv_trusts_the_systems_certificates(monkeypatch):
+    """By the variable that the installed uv documents, so that a private CA works."""
+    calls = []
+    run = subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda command, env, **_: calls.append(env) or run(["true"]))
+    environments.uv("venv")
+    [variable] = [name for name in calls[0] if name not in os.environ and re.search("UV_.*(CERT|TLS)", name)]
+    assert variable in run([find_uv_bin(), "help", "venv"], capture_output=True, text=True).stdout
 
 
 def test_uv_looks_where_pip_would(monkeypatch, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.backends.ascend import npu_smi, proof
 from harness.backends.ascend.installation import (
+    Installation,
     cann_version,
     check_torch_npu,
     find_installation,
@@ -21,11 +22,12 @@ from harness.backends.ascend.rules import AscendRules
 from harness.backends.base import Backend, Card, Evidence, Launch, Options, Progress, Site
 from harness.backends.downloads import fetch_weights
 from harness.backends.fingerprint import describe_code
-from harness.backends.rules import Rule
+from harness.backends.rules import Exclusion, Kind, Rule
 from harness.errors import HarnessError
 from harness.lint.finding import Finding
 from harness.lint.settings.ascend import lint_ascend
 from harness.matrix.case import Case, Layer
+from harness.matrix.models import Model
 
 
 def ascend_is_present(options: Options) -> bool:
@@ -43,7 +45,7 @@ class AscendBackend(Backend):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._assumed: set[str] = set()
-        self._installation = find_installation(options.engine_python)
+        self._installation = self._find_installation()
         self._release = self._detect_release()
         self._devices = self._detect_devices()
         self.soc = self._detect_soc()
@@ -66,12 +68,17 @@ class AscendBackend(Backend):
                 described |= describe_code(self._installation.folders)
         return described
 
+    def precision(self, case: Case) -> str:
+        rounds = case.model.mla and self._release.has("mla_prefill_in_bfloat16")
+        return "bfloat16" if rounds else case.dtype
+
     def rules(self) -> Sequence[Rule]:
         has_ray = self._installation is None or "ray" in self._installation.folders
         # With --soc, a plan may be for another chip than the one in this host.
         usable = (d.card for d in self._devices if d.card.healthy and d.soc in (self.soc, None))
         memory_mb = min((card.memory_mb for card in usable), default=release_data().memory_mb[self.soc])
-        return AscendRules(self._release, self.soc, memory_mb, has_ray).all()
+        ascend = AscendRules(self._release, self.soc, memory_mb, has_ray)
+        return [Rule(("model",), self._model_suits_device), *ascend.all()]
 
     def launch(self, case: Case, site: Site) -> Launch:
         chips = {device.card.id: device.chip for device in self._devices}
@@ -108,10 +115,6 @@ class AscendBackend(Backend):
 
     def fetch_model(self, case: Case, progress: Progress) -> Path:
         model = case.model
-        if model.generated:
-            raise HarnessError(
-                f"generated models ({model.generated}) are for the CPU backend. Give a `source`."
-            )
         if model.source not in self._fetched:
             hub_switch = {**os.environ, **case.env}.get("VLLM_USE_MODELSCOPE", "")
             if hub_switch.lower() in ("true", "1") and not Path(model.source).is_absolute():
@@ -132,6 +135,19 @@ class AscendBackend(Backend):
         if release.has("reload_weights") and not transposed:
             return [{"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}]
         return [] if model.quantization else [{"method": "npu_matrix_reload_weights", "args": [str(weights)]}]
+
+    def _model_suits_device(self, model: Model) -> Exclusion | None:
+        if model.generated:
+            return Exclusion(Kind.UNSUPPORTED, "generated models are for the emulated device (--emulate)")
+        return None
+
+    def _find_installation(self) -> Installation | None:
+        installation = find_installation(self._options.engine_python)
+        if installation and installation.versions.get("torch_npu", "").endswith("+emulated"):
+            raise HarnessError(
+                f"{installation.python} has the emulated device, not an NPU. Run it with --emulate."
+            )
+        return installation
 
     def _detect_release(self) -> Release:
         release = find_release(self._options.release, self._installation)

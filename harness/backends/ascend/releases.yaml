@@ -23,6 +23,12 @@ features:
     source: vllm_ascend/platform.py
     lacks: 'FULL_AND_PIECEWISE:\s+compilation_config\.cudagraph_mode = CUDAGraphMode\.PIECEWISE'
 
+  mla_prefill_in_bfloat16:
+    says: MLA's prefill attention rounds to bfloat16, whatever the model's dtype
+    releases: ">=0.19"
+    source: vllm_ascend/attention/mla_v1.py
+    has: need_dtype_convert
+
   prompt_logprobs:
     says: Prompt logprobs; without it a request for them kills the engine (vllm-ascend pull request 4998)
     releases: "!=0.12.*"

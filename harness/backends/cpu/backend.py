@@ -11,9 +11,9 @@ import psutil
 from harness.backends.base import Backend, Card, Evidence, Launch, Options, Progress, Site, worker_name
 from harness.backends.command import vllm_launch
 from harness.backends.cpu import install
-from harness.backends.cpu.generated import generated_model
 from harness.backends.downloads import fetch_weights
 from harness.backends.fingerprint import describe_code, find_packages
+from harness.backends.generated import generated_model
 from harness.backends.rules import Exclusion, Kind, Rule
 from harness.files import cache_folder
 from harness.lint.finding import Finding

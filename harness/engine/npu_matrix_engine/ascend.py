@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import sys
 from collections import Counter
@@ -22,17 +23,25 @@ def report(worker: Any) -> dict[str, Any]:
     }
 
 
-def memory(worker: Any) -> dict[str, int]:
-    """Bytes in use on the worker's device, and bytes that a sleep has parked in host memory."""
+def memory(parameters: dict[int, int]) -> dict[str, int]:
+    """Return the bytes in use on the device, and those of the parameters that a sleep copied to the host.
+
+    ``parameters`` gives the size at each address. Other copies do not count: some releases keep all
+    that is not a parameter, even at level 2.
+    """
     import torch
     from vllm_ascend.device_allocator.camem import CaMemAllocator
 
+    allocations = CaMemAllocator.get_instance().pointer_to_data
+    starts = sorted(allocations)
+    offloaded = 0
+    for address, size in parameters.items():
+        index = bisect.bisect_right(starts, address) - 1
+        backup = allocations[starts[index]].cpu_backup_tensor if index >= 0 else None
+        if backup is not None and address < starts[index] + backup.numel():
+            offloaded += size
     free, total = torch.npu.mem_get_info()
-    backups = (data.cpu_backup_tensor for data in CaMemAllocator.get_instance().pointer_to_data.values())
-    return {
-        "used": total - free,
-        "offloaded": sum(backup.numel() for backup in backups if backup is not None),
-    }
+    return {"used": total - free, "offloaded": offloaded}
 
 
 def _ge_graphs(runner: Any) -> int:

@@ -63,7 +63,7 @@ def _import_engine(lobby: _Lobby) -> None:
 
     attendant = threading.Thread(target=attend, daemon=True)
     attendant.start()
-    from npu_matrix_engine.cpu.preload import preload
+    from npu_matrix_engine.preload import preload
 
     preload()
     imported.set()

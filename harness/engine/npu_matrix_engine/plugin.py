@@ -40,6 +40,11 @@ def keep_stores_on_loopback() -> None:
                 pass
             else:
                 kwargs["master_listen_fd"] = listener.detach()
-        create(store, *args, **kwargs)
+        try:
+            create(store, *args, **kwargs)
+        except (
+            NotImplementedError
+        ):  # torch 2.7, which vllm-ascend 0.11 pins, takes a socket only without libuv
+            create(store, *args, **{**kwargs, "use_libuv": False})
 
     TCPStore.__init__ = create_on_loopback

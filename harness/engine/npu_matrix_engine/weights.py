@@ -19,11 +19,25 @@ class WeightMethods:
     device: Any
     model_config: Any
     get_model: Any
+    execute_dummy_batch: Any
 
     def npu_matrix_memory(self) -> dict[str, int]:
         """Bytes: `used` on the device, `offloaded` to the host, and the `weights`' size. Safe in sleep."""
         sizes = {one.data_ptr(): one.numel() * one.element_size() for one in self.get_model().parameters()}
-        return {**ascend.memory(self), "weights": sum(sizes.values())}
+        return {**ascend.memory(sizes), "weights": sum(sizes.values())}
+
+    def npu_matrix_dummy_steps(self) -> dict[str, int]:
+        """Count the steps that this worker has run only to keep in step with other DP ranks."""
+        if not hasattr(self, "_npu_matrix_dummy_steps"):
+            self._npu_matrix_dummy_steps = 0
+            run_step = self.execute_dummy_batch
+
+            def counted(*args: Any, **kwargs: Any) -> Any:
+                self._npu_matrix_dummy_steps += 1
+                return run_step(*args, **kwargs)
+
+            self.execute_dummy_batch = counted
+        return {"steps": self._npu_matrix_dummy_steps}
 
     def npu_matrix_weights(self) -> dict[str, Any]:
         """A checksum of a sample of each tensor. Where sleep unmaps memory, wake the weights first."""
@@ -64,13 +78,18 @@ def _experts_as_in_checkpoint(model: Any, hidden_size: int) -> Iterator[None]:
     """
     turned = []
     for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            if name in ("w13_weight", "w2_weight"):
-                weight.weight_loader = module.weight_loader
-                if weight.shape[2 if name == "w13_weight" else 1] != hidden_size:
-                    weight.data = weight.data.transpose(1, 2)
-                if not weight.is_contiguous():
-                    turned.append(weight)
+        own = dict(module.named_parameters(recurse=False))
+        if "w13_weight" not in own:
+            continue
+        w13, w2 = own["w13_weight"], own["w2_weight"]
+        # Either one may be square, and then its shape says nothing. They are never both square.
+        is_transposed = w13.shape[2] != hidden_size or w2.shape[1] != hidden_size
+        for weight in (w13, w2):
+            weight.weight_loader = module.weight_loader
+            if is_transposed:
+                weight.data = weight.data.transpose(1, 2)
+            if not weight.is_contiguous():
+                turned.append(weight)
     yield
     for weight in turned:
         weight.data = weight.data.transpose(1, 2)

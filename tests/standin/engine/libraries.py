@@ -95,7 +95,11 @@ def _mem_get_info():
 
 
 def _allocator():
-    return Fields(pointer_to_data={0: Fields(cpu_backup_tensor=current.worker.backup)})
+    return Fields(
+        pointer_to_data={
+            current.worker.model.weight.data_ptr(): Fields(cpu_backup_tensor=current.worker.backup)
+        }
+    )
 
 
 def _group(kind):

@@ -89,6 +89,9 @@ class Worker:
     def check_health(self):
         pass
 
+    def execute_dummy_batch(self):
+        pass
+
     def get_model(self):
         return self.model
 

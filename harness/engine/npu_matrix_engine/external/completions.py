@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Callable
 
+from transformers import AutoTokenizer
 from vllm import SamplingParams
 
 from npu_matrix_engine.external.calls import Failure, Generation
@@ -29,7 +29,10 @@ class Completions:
         config = llm.llm_engine.vllm_config
         self._name = name
         self._generate = generate
-        self._tokenizer = copy.deepcopy(llm.get_tokenizer())  # the engine reconfigures its own as it goes
+        # Not the engine's, which it reconfigures as it goes, and which some releases cannot copy.
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            config.model_config.tokenizer, trust_remote_code=config.model_config.trust_remote_code
+        )
         self._defaults = config.model_config.get_diff_sampling_param()  # as `vllm serve` applies them
         self._context = config.model_config.max_model_len
         self._dp_size = config.parallel_config.data_parallel_size

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import shutil
 import string
 import sys
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -49,9 +52,9 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "qk_nope_head_dim": 128,
         "v_head_dim": 128,
         # YaRN, as in the real model. With plain RoPE, vLLM's CPU kernel gives wrong answers.
-        "rope_parameters": {
+        "rope_theta": 10000.0,
+        "rope_scaling": {
             "rope_type": "yarn",
-            "rope_theta": 10000.0,
             "factor": 4.0,
             "original_max_position_embeddings": 256,
             "beta_fast": 32,
@@ -78,6 +81,54 @@ def _tokenizer() -> Any:
     )
 
 
+def _attention_input_ranges(model: Any) -> dict[str, float]:
+    """Return the largest input of each attention projection, on random tokens."""
+    ranges: dict[str, float] = {}
+    for name, module in model.named_modules():
+        if ".self_attn." in name and name.endswith("_proj"):
+            module.register_forward_pre_hook(
+                lambda _, inputs, name=name: ranges.update({name: inputs[0].abs().max().item()})
+            )
+    model(torch.randint(model.config.vocab_size, (4, 64)))
+    return ranges
+
+
+def _quantize(layer: str, weight: Any, input_range: float | None) -> dict[str, Any]:
+    """Return a linear layer's tensors as ModelSlim saves them. With a range, its input scale is static."""
+    scale = (weight.abs().amax(1, keepdim=True) / 127).bfloat16()
+    tensors = {
+        "weight": torch.round(weight / scale).clamp(-127, 127).to(torch.int8),
+        "weight_scale": scale,
+        "weight_offset": torch.zeros_like(scale),
+    }
+    if input_range:
+        input_scale = torch.tensor([input_range / 127]).bfloat16()
+        tensors["input_scale"] = input_scale
+        tensors["input_offset"] = torch.zeros(1, dtype=torch.int8)
+        tensors["deq_scale"] = input_scale.float() * scale.float().flatten()
+        tensors["quant_bias"] = torch.zeros(len(weight), dtype=torch.int32)
+    return {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _save_as_w8a8(model: Any, plain: Path, folder: Path) -> None:
+    """Quantize as vllm-ascend's own checkpoints do: static scales in attention, dynamic ones elsewhere."""
+    ranges = _attention_input_ranges(model)
+    tensors, schemes = {}, {}
+    for name, weight in safetensors.torch.load_file(plain / "model.safetensors").items():
+        layer = name.removesuffix(".weight")
+        if layer.endswith("_proj"):
+            own = _quantize(layer, weight, ranges.get(layer))
+            scheme = "W8A8" if layer in ranges else "W8A8_DYNAMIC"
+        else:
+            own = {name: weight.bfloat16()}
+            scheme = "FLOAT"
+        tensors.update(own)
+        schemes.update(dict.fromkeys(own, scheme))
+    shutil.copytree(plain, folder)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "quant_model_description.json").write_text(json.dumps(schemes, indent=1))
+
+
 def main(folder: Path) -> None:
     tokenizer = _tokenizer()
     for name, sizes in _ARCHITECTURES.items():
@@ -89,6 +140,8 @@ def main(folder: Path) -> None:
                 parameter.data.uniform_(0.5, 1.5)
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+        if name.startswith("qwen"):
+            _save_as_w8a8(model, folder / name, folder / f"{name}_w8a8")
 
 
 if __name__ == "__main__":

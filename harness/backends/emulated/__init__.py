@@ -1,0 +1,1 @@
+"""Real vLLM and vllm-ascend over the emulated device of `harness/emulator`."""

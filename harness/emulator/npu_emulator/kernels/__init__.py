@@ -1,0 +1,1 @@
+"""CANN's kernels, in plain PyTorch. They compute in float32 and round once."""
