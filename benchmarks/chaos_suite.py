@@ -15,8 +15,8 @@ import pytest
 from harness.backends.base import Backend, Site
 from harness.matrix.case import Case
 from harness.plugin.state import case_of, check_name
-from harness.server.server import Server
-from harness.server.starter import Starter
+from harness.services.server import Server
+from harness.services.starter import Starter
 
 CHECKS = ("test_before", "test_during", "test_after")
 

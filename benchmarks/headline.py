@@ -23,8 +23,8 @@ from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
 from harness.results.record import load_run
-from harness.server.client import Client
-from harness.server.starter import Starter
+from harness.services.client import Client
+from harness.services.starter import Starter
 
 MATRIX = Path(__file__).with_suffix(".yaml")
 DEADLINE_SECONDS = 3600

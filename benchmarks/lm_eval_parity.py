@@ -14,7 +14,7 @@ from benchmarks.stock import DEADLINE_SECONDS, stock_command
 from harness.accuracy.evaluator import AccuracyEvaluator
 from harness.accuracy.score import Score
 from harness.backends.base import Progress
-from harness.server.server import Server
+from harness.services.server import Server
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.files import SHIPPED
 from harness.matrix.tasks import Task
-from harness.server.server import Server
+from harness.services.server import Server
 
 DEADLINE_SECONDS = 3600
 

@@ -3,11 +3,12 @@
 import pytest
 
 from harness.checks import consistency
-from harness.checks.choice import Choice
-from harness.checks.language import check_language
 from harness.checks.oracle import Oracle
-from harness.checks.reference import Reference, check_logprobs, check_samples
+from harness.checks.reference import check_logprobs, check_samples
 from harness.checks.workloads import Workloads
+from harness.references.choice import Choice
+from harness.references.data import Reference
+from harness.references.language import check_language
 
 
 @pytest.mark.check(order=20)

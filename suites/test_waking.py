@@ -7,7 +7,7 @@ from harness.checks.oracle import Oracle
 from harness.checks.sleep import check_wake_is_refused
 from harness.checks.waking import check_sleep_cycles
 from harness.checks.workloads import Workloads
-from harness.server.server import Server
+from harness.services.server import Server
 
 
 @pytest.mark.check(order=80, may_damage=True, when=lambda case: case.expect == "pass" and case.sleep > 0)

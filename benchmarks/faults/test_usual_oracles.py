@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from harness.checks.client import Client
-from harness.server.server import Server
+from harness.services.server import Server
 
 PROMPTS = [
     "Hello, my name is",

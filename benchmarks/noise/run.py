@@ -17,13 +17,13 @@ from typing import Any, cast
 from harness.backends.cpu.install import installed_python
 from harness.backends.downloads import fetch_weights
 from harness.checks import text
-from harness.checks.language import measure_surprise
 from harness.checks.oracle import Oracle
 from harness.checks.reference import compare_document, measure_noise
 from harness.checks.tolerance import QUANTIZED_NOISE_RANGE, believed_noise
 from harness.checks.workloads import Limits, Workloads
 from harness.matrix.parallel import Parallel
-from harness.server.server import Server
+from harness.references.language import measure_surprise
+from harness.services.server import Server
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LAYERS = 30

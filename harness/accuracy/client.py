@@ -15,8 +15,8 @@ from typing import Any
 
 from harness.accuracy.lm_eval_proxy import Doc, Prompt, Request, Response
 from harness.errors import HarnessError
-from harness.server.errors import RequestFailed
-from harness.server.server import Server
+from harness.services.errors import RequestFailed
+from harness.services.server import Server
 
 # lm-eval's defaults.
 MAX_GEN_TOKS = 256

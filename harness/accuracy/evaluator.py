@@ -26,8 +26,8 @@ from harness.accuracy.score import Against, Score
 from harness.backends.base import Progress
 from harness.errors import Findings, HarnessError
 from harness.files import write_atomically
-from harness.server.errors import ServerFault
-from harness.server.server import Server
+from harness.services.errors import ServerFault
+from harness.services.server import Server
 
 _REPORT_SECONDS = 10
 _PROMPT_SHOWN = 200  # characters, from its end

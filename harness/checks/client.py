@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.checks.verdict import require
-from harness.server.server import Server
+from harness.services.server import Server
 
 # Prompt logprobs take tokens x vocabulary of device memory, for which vLLM reserves none.
 LONGEST_FORCED_PASS = 1024

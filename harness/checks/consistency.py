@@ -7,7 +7,7 @@ from harness.checks.oracle import Oracle
 from harness.checks.verdict import require
 from harness.checks.workloads import ANSWER_TOKENS, LONE_PROMPT, Workloads
 from harness.errors import HarnessError
-from harness.server.errors import RequestFailed
+from harness.services.errors import RequestFailed
 
 _RANK_PROMPT_TOKENS = 64
 _COPIES_PER_RANK = 4  # enough at once that the server's balancer uses every rank

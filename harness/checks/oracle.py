@@ -7,7 +7,7 @@ from typing import Any
 from harness.checks.client import Answer, Client, Rank
 from harness.checks.tolerance import Gap, believed_noise, noise_range, rounds_activations
 from harness.checks.verdict import require
-from harness.server.server import Server
+from harness.services.server import Server
 
 
 @dataclass(frozen=True)

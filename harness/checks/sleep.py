@@ -11,8 +11,8 @@ from typing import Any
 from harness.backends.base import worker_name
 from harness.checks.verdict import require
 from harness.errors import HarnessError
-from harness.server.errors import RequestFailed, ServerFault
-from harness.server.server import Server
+from harness.services.errors import RequestFailed, ServerFault
+from harness.services.server import Server
 
 _MIB = 2**20
 _ABOUT = 0.8  # of the weights' size

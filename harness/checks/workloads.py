@@ -11,7 +11,7 @@ from functools import cached_property
 
 from harness.checks import text
 from harness.checks.client import LONGEST_FORCED_PASS, Answer, Client, Rank, Tokens
-from harness.server.server import Server
+from harness.services.server import Server
 
 ANSWER_TOKENS = 6
 

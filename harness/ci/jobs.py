@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from harness.backends.base import EMULATED
 from harness.ci.shards import Shard
+from harness.diagnose.triage import Cause
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.planning.planner import Plan
@@ -16,7 +17,6 @@ from harness.results.blank import blank_run
 from harness.results.merged import target_of
 from harness.results.record import CaseResult, Run, load_run
 from harness.results.verdict import case_verdict
-from harness.triage.cause import Cause
 
 _JOBS = "jobs.json"
 _MOST_MINUTES = 5 * 24 * 60  # GitHub's limit on a self-hosted runner

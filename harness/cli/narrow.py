@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from harness.backends.detect import open_backend
-from harness.ci.narrow import Answer, Narrowing, answer
 from harness.cli.run import run_pytest
+from harness.diagnose.narrow import Answer, Narrowing, answer
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices

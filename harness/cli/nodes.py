@@ -11,17 +11,15 @@ from pathlib import Path
 from harness.backends.base import Options
 from harness.backends.detect import open_backend
 from harness.backends.node import node_count
-from harness.ci.nodes.cluster import Cluster
-from harness.ci.nodes.driver import Job, run_job
-from harness.ci.nodes.follower import Follower
-from harness.ci.nodes.member import Member
-from harness.ci.nodes.pods import Pods, manifest
-from harness.ci.pools import DEFAULT_FILE, Pool, read_pools
+from harness.ci.kubernetes import ClusterJob, Pods, manifest, run_job
+from harness.ci.pools import DEFAULT_FILE, Cluster, Pool, read_pools
 from harness.cli.run import run_pytest
 from harness.errors import HarnessError, suggestion
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
 from harness.planning.planner import Planner
+from harness.services.multinode.follower import Follower
+from harness.services.multinode.member import Member
 from harness.terminal import printable
 
 _RUN_OPTIONS = ("--matrix", "--tier", "--record", "--results")
@@ -86,7 +84,7 @@ def _run(arguments: argparse.Namespace) -> int:
     join += to_argv(arguments, "--case", "--wait", "--tier", "--record")
     join += [f"--matrix={_in_working_folder(path)}" for path in arguments.matrix or ()]
     results = arguments.results or Path("results", name)
-    job = Job(text, hosts, cluster.setup, join, results, arguments.wait, arguments.timeout)
+    job = ClusterJob(text, hosts, cluster.setup, join, results, arguments.wait, arguments.timeout)
     code = run_job(job, Pods(name, cluster.namespace), _progress)
     _progress(f"the results are in {results}")
     return code

@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
+from harness.diagnose.triage import triage
 from harness.terminal import printable
-from harness.triage.reader import triage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

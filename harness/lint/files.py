@@ -9,7 +9,6 @@ from harness.accuracy import lint as accuracy
 from harness.accuracy.baselines import read_baseline
 from harness.backends.base import Backend, Options
 from harness.backends.detect import open_backend
-from harness.checks.reference import Reference
 from harness.ci import pools
 from harness.documents import read_nodes, yaml_files
 from harness.errors import HarnessError, InputError, Place
@@ -17,6 +16,7 @@ from harness.lint.finding import Finding
 from harness.matrix.case import TIERS, Case, Layer, Matrix, Value
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.references.data import Reference
 from harness.results import waivers
 from harness.results.suites import known_check_names
 

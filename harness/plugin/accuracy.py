@@ -15,7 +15,7 @@ from harness.backends.base import Progress
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.plugin.state import RunState, state
-from harness.server.server import Server
+from harness.services.server import Server
 
 _LOADED = pytest.StashKey[set[str]]()
 

@@ -11,7 +11,7 @@ from harness.matrix.case import Case
 from harness.planning.planner import Planner
 from harness.plugin.slot import Slot
 from harness.plugin.state import case_of, state
-from harness.server.server import Server
+from harness.services.server import Server
 
 MEASURED = pytest.StashKey[dict[str, Any]]()
 NOT_JUDGED = pytest.StashKey[list[str]]()

@@ -9,7 +9,7 @@ from harness.cards.leases import Lease
 from harness.matrix.case import Case
 from harness.plugin.state import RunState
 from harness.results.record import Run
-from harness.server.starter import Starter
+from harness.services.starter import Starter
 
 
 def pytest_matrix_prepare(state: RunState, case: Case, fixtures: Set[str]) -> None:

@@ -3,8 +3,8 @@
 import pytest
 
 from harness.backends.base import Backend
-from harness.ci.nodes.leader import GroupStarter
-from harness.ci.nodes.member import Member
+from harness.services.multinode.leader import GroupStarter
+from harness.services.multinode.member import Member
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

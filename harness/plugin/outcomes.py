@@ -25,7 +25,7 @@ from harness.results.attempt import (
 from harness.results.record import CaseFacts
 from harness.results.recorder import Update
 from harness.secrets import hide, secret_pattern
-from harness.server.errors import ServerFault
+from harness.services.errors import ServerFault
 from harness.terminal import printable
 
 # The report's attribute. xdist carries only plain values to the controller, so it holds JSON.

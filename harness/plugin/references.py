@@ -6,15 +6,15 @@ from typing import Any
 import pytest
 
 from harness.cards.leases import Lease
-from harness.checks.choice import Choice, References
-from harness.checks.language import check_language
 from harness.checks.oracle import Oracle
-from harness.checks.reference import Reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.plugin.state import RunState, state
-from harness.server.server import Server
+from harness.references.choice import Choice, References
+from harness.references.data import Reference
+from harness.references.language import check_language
+from harness.services.server import Server
 
 _REFERENCES = pytest.StashKey[References]()
 # Of the case that this process is running.

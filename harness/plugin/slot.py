@@ -11,8 +11,8 @@ from harness.plugin.leasing import lease_for
 from harness.plugin.state import RunState
 from harness.results.attempt import NotJudged
 from harness.results.record import CaseFacts
-from harness.server.errors import ServerFault
-from harness.server.server import Server
+from harness.services.errors import ServerFault
+from harness.services.server import Server
 
 
 class Slot:

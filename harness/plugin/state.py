@@ -21,7 +21,7 @@ from harness.planning.options import backend_options
 from harness.planning.planner import Plan, Planner
 from harness.results.record import case_folder
 from harness.results.waivers import Waivers
-from harness.server.starter import Starter
+from harness.services.starter import Starter
 from harness.terminal import printable
 
 # The key in pytest's cache of the case ID of each check that was red when it last ran, by node ID.

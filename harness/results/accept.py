@@ -5,8 +5,8 @@ from pathlib import Path
 
 from harness.accuracy.baselines import Baseline, Metric, find_baseline, read_baseline
 from harness.accuracy.score import Score
-from harness.checks import recorded
 from harness.errors import HarnessError
+from harness.references import recorded
 from harness.results.record import Run, case_folder
 from harness.results.verdict import require_fit_for_baseline
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from harness.errors import Findings, HarnessError
 from harness.results.record import CheckResult
-from harness.server.errors import ServerFault
+from harness.services.errors import ServerFault
 
 _DEEPEST = 20  # a value in `measured` may hold itself
 

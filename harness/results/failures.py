@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.diagnose.triage import Cause
 from harness.results.merged import Entry, Merged, grouped
-from harness.triage.cause import Cause
 
 _PARTICULARS = re.compile(r"(?i)\bon DP rank \d+|(?<!\S)[^\s\d]*\d\S*")
 

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from harness.accuracy.score import Score
+from harness.diagnose.triage import Cause
 from harness.errors import HarnessError
 from harness.files import write_atomically
-from harness.triage.cause import Cause
 
 FORMAT = 1
 FILE_NAME = "results.json"

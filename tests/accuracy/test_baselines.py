@@ -2,10 +2,10 @@ import pytest
 
 from harness.accuracy.baselines import Baseline, Key, Metric, read_baseline
 from harness.accuracy.lint import findings
-from harness.checks import recorded
-from harness.checks.reference import Reference
 from harness.cli.main import main
 from harness.errors import HarnessError, InputError
+from harness.references import recorded
+from harness.references.data import Reference
 from harness.results.record import CaseResult, CheckResult, Run, case_folder
 
 

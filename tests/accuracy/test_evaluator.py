@@ -12,7 +12,7 @@ from harness.accuracy.gate import shuffled
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable, LmEvalProxy
 from harness.errors import Findings, HarnessError
 from harness.matrix.tasks import Task
-from harness.server.errors import RequestFailed
+from harness.services.errors import RequestFailed
 
 from .conftest import TASKS
 

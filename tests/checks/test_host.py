@@ -11,10 +11,11 @@ from harness.backends.cpu.generated import generated_model
 
 from harness.backends.base import Launch
 from harness.backends.cpu.install import installed_python
-from harness.checks import choice, host, resources
-from harness.checks.choice import References
-from harness.checks.reference import Reference
 from harness.files import ENGINE_PATH
+from harness.references import choice, resources
+from harness.references import transformers as host
+from harness.references.choice import References
+from harness.references.data import Reference
 from tests.checks.toy import toy_case
 
 GIB = 2**30

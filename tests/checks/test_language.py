@@ -1,8 +1,8 @@
 import pytest
 
-from harness.checks.language import check_language
 from harness.checks.oracle import Oracle
 from harness.checks.workloads import Workloads
+from harness.references.language import check_language
 from tests.checks.toy import ToyServer
 
 PASSAGE_TOKENS = 230

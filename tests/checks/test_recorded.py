@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from harness.checks import recorded
-from harness.checks.reference import Sample, measure_reference
+from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
+from harness.references import recorded
+from harness.references.data import Sample
 from tests.checks.toy import ToyServer, toy_case
 
 FORMAT_1 = {"format", "source", "noise", "tokens", "logprobs", "samples"}

@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 
 from harness.backends.base import Launch
-from harness.checks import peer
-from harness.checks.cache import Cache
 from harness.errors import HarnessError
-from harness.server.errors import ServerFault
+from harness.references import other_case as peer
+from harness.references.cache import Cache
+from harness.services.errors import ServerFault
 from tests.checks.toy import ToyServer, toy_case
 from tests.standin.host import StandinHost
 

@@ -6,7 +6,7 @@ import pytest
 from harness.checks.checkpoint import write_changed_copy
 from harness.checks.sleep import Sleeper, check_wake_is_refused
 from harness.errors import HarnessError
-from harness.server.errors import RequestFailed
+from harness.services.errors import RequestFailed
 from tests.checks.toy import MIB, ToyServer
 
 

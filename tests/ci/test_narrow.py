@@ -10,7 +10,7 @@ import pytest
 
 from harness.backends.base import Options
 from harness.backends.detect import open_backend
-from harness.ci.narrow import Narrowing, answer
+from harness.diagnose.narrow import Narrowing, answer
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
 from harness.results.record import CheckResult

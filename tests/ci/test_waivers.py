@@ -24,8 +24,8 @@ SUITE = """
 import pytest
 from harness.errors import HarnessError
 from harness.results.attempt import NotJudged
-from harness.server.errors import ServerFault
-from harness.triage.cause import Cause
+from harness.services.errors import ServerFault
+from harness.diagnose.triage import Cause
 
 @pytest.mark.check(order=1)
 def test_first(case):

@@ -14,9 +14,9 @@ from harness.backends.cpu.backend import CpuBackend
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
-from harness.server.errors import ServerFault
-from harness.server.starter import Starter
-from tests.server.processes import alive
+from harness.services.errors import ServerFault
+from harness.services.starter import Starter
+from tests.services.processes import alive
 
 pytestmark = pytest.mark.engine
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.ci.nodes import driver
+from harness.ci import kubernetes as driver
 from harness.cli.main import main
 
 POOL = ("--pools=pools.yaml", "--pool=lab", "--name=trial")

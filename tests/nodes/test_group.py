@@ -9,14 +9,14 @@ import pytest
 
 from harness.backends.base import Options
 from harness.backends.cpu.backend import CpuBackend
-from harness.ci.nodes import link
-from harness.ci.nodes.follower import Follower
-from harness.ci.nodes.leader import GroupStarter
-from harness.ci.nodes.member import Member, fingerprint
 from harness.cli.main import main
 from harness.errors import HarnessError
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
+from harness.services.multinode import member as link
+from harness.services.multinode.follower import Follower
+from harness.services.multinode.leader import GroupStarter
+from harness.services.multinode.member import Member, fingerprint
 
 NEVER_READY = "echo pid $$; exec sleep 60"
 

@@ -3,8 +3,8 @@
 import itertools
 
 from harness.accuracy.score import Score
+from harness.diagnose.triage import Cause
 from harness.results.record import CaseResult, CheckResult, Run, Space
-from harness.triage.cause import Cause
 
 START = 1_700_000_000.0
 CRASH = Cause(

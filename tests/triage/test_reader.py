@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli.main import main
-from harness.triage.reader import triage
+from harness.diagnose.triage import triage
 
 # Written by vLLM 0.32 on the CPU. Paths, long lines and the list of routes are shortened.
 LOGS = Path(__file__).parent / "logs"

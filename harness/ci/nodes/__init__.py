@@ -1,1 +1,0 @@
-"""Cases wider than one host: a leader that runs the suites, its followers, and their placement."""

@@ -1,0 +1,1 @@
+"""Finds the cause of a failure: in an engine log, or by running simpler cases."""

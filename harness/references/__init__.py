@@ -1,0 +1,1 @@
+"""Where the expected logprobs of a case come from: a recording, transformers, or another case."""

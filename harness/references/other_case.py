@@ -1,0 +1,126 @@
+"""A reference from another case of the same model, where transformers gives none."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from harness.accuracy.baselines import output_affecting_options
+from harness.backends.base import Backend, Progress, Site
+from harness.checks import consistency
+from harness.checks.label import check_label
+from harness.checks.oracle import Oracle
+from harness.checks.reference import measure_reference
+from harness.checks.workloads import Workloads
+from harness.errors import HarnessError
+from harness.files import write_atomically
+from harness.matrix.case import Case
+from harness.planning.planner import Planner
+from harness.references.cache import Cache, cache_name
+from harness.references.data import Reference
+from harness.secrets import scrub
+from harness.services.environment import engine_environment
+from harness.services.errors import ServerFault
+from harness.services.server import Server
+
+# Any inherited variable may change the engine's answers, except those that only name a shell or a job.
+_SESSION_VARIABLES = ("_", "HOSTNAME", "OLDPWD", "PWD", "SHLVL", "STY")
+_SESSION_PREFIXES = ("ACTIONS_", "CI_", "GITHUB_", "RUNNER_", "SSH_", "TERM", "TMUX", "VSCODE_", "XDG_")
+
+
+def choose_peer(planner: Planner, case: Case) -> Case | None:
+    """Return the model's simplest case; for that one itself, a neighbour that computes differently."""
+    for peer in _candidates(planner, case):
+        if (
+            peer
+            and peer.expect == "pass"
+            and peer.cards <= case.cards
+            and (peer.dtype, output_affecting_options(peer)) == (case.dtype, output_affecting_options(case))
+            and _launch(planner.backend, peer) != _launch(planner.backend, case)
+        ):
+            return peer
+    return None
+
+
+class PeerReferences:
+    """Launches and measures other cases. Each is cached by weights, launch, variables, engine and chip."""
+
+    def __init__(self, backend: Backend, cache: Cache, progress: Progress) -> None:
+        self._backend = backend
+        self._cache = cache
+        self._progress = progress
+        self._inherited = {}
+        for name, value in os.environ.items():
+            if name not in _SESSION_VARIABLES and not name.startswith(_SESSION_PREFIXES):
+                self._inherited[name] = value
+
+    def forget_failures(self) -> None:
+        """Remove what an earlier run with the same results folder left."""
+        for log in self._cache.run_folder.glob("case-*.log"):
+            log.unlink(missing_ok=True)
+
+    def get(self, peer: Case, weights: Path, start: Callable[[], Server]) -> Reference:
+        """Return the peer's figures. One that fails by its own fault is not launched again in the run."""
+        launch = self._backend.launch(peer, Site.example(peer))
+        env = engine_environment(self._inherited, launch)
+        name = cache_name("case", weights, self._engine, self._backend.chip, launch.argv, env, peer.launcher)
+        failure = self._cache.run_folder / f"{name}.log"
+        with self._cache.lock(name):
+            if path := self._cache.find(f"{name}.json"):
+                return Reference.load(path)
+            if failure.exists():
+                raise HarnessError(failure.read_text(encoding="utf-8"))
+            try:
+                reference = self._measure_with_retry(peer, start)
+            except (AssertionError, HarnessError) as error:
+                if _is_infrastructure(error):  # the next case has other cards and ports, so it tries anew
+                    raise HarnessError(f"{peer.id} met an infrastructure failure twice: {error}") from None
+                message = f"{peer.id} failed its own checks: {error}"
+                write_atomically(failure, scrub(message, env))
+                raise HarnessError(message) from None
+            if self._backend.describe() == self._engine:  # or the engine was edited meanwhile
+                self._cache.write(f"{name}.json", reference.model_dump_json())
+            return reference
+
+    @cached_property
+    def _engine(self) -> dict[str, str]:
+        return self._backend.describe()
+
+    def _measure_with_retry(self, peer: Case, start: Callable[[], Server]) -> Reference:
+        try:
+            return _measure(start())
+        except ServerFault as fault:
+            if not _is_infrastructure(fault):
+                raise
+            self._progress(f"{peer.id}: retrying the reference once after an infrastructure failure")
+        return _measure(start())
+
+
+def _is_infrastructure(error: Exception) -> bool:
+    return isinstance(error, ServerFault) and error.cause is not None and error.cause.kind == "infrastructure"
+
+
+def _measure(server: Server) -> Reference:
+    try:
+        workloads, oracle = Workloads(server), Oracle.of(server, None, {}, [])
+        check_label(workloads)
+        consistency.check_lone_requests(workloads, oracle)
+        consistency.check_load(workloads, oracle)
+        consistency.check_long_prompts(workloads, oracle)
+        if server.case.parallel.dp > 1:
+            consistency.check_ranks_agree(workloads, oracle)
+        return measure_reference(workloads, f"the case {server.case.id}")
+    finally:
+        server.stop()
+
+
+def _candidates(planner: Planner, case: Case) -> Iterator[Case | None]:
+    yield planner.simplest(case)
+    for axis in ("graph", "parallel"):
+        yield from (planner.vary(case, {axis: value.label}) for value in case.matrix.axes.get(axis, ()))
+    yield from (planner.plain(case, graph) for graph in ("eager", "default"))
+
+
+def _launch(backend: Backend, case: Case) -> object:
+    launch = backend.launch(case, Site.example(case))
+    return launch.argv, dict(launch.env), case.launcher

@@ -1,0 +1,81 @@
+"""Requests to a server that is watched while they wait."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from harness.diagnose.triage import triage_answer
+from harness.services.blame import Ending, describe
+from harness.services.client import Client
+from harness.services.errors import EngineFailed, RequestFailed, ServerFault
+from harness.services.process import ServerProcess
+from harness.services.watchdog import LOADING_PATIENCE, LONGEST_SECONDS, Watcher
+
+_EXIT_SECONDS = 2.0  # for a server that has stopped answering to exit
+_LOG_SECONDS = 0.5  # for the traceback behind an HTTP error to reach the log
+
+
+class Endpoint:
+    """Any thread may send requests. If the server dies or freezes, they raise `ServerFault` at once."""
+
+    def __init__(self, client: Client, process: ServerProcess, watcher: Watcher) -> None:
+        self.url = client.url
+        self._client = client
+        self._process = process
+        self._watcher = watcher
+
+    def get(self, path: str) -> Any:
+        """Return decoded JSON, or else text."""
+        with self._answering(path):
+            return self._client.request("GET", path, timeout=LONGEST_SECONDS)
+
+    def post(self, path: str, body: object = None, *, rank: int | None = None) -> Any:
+        """Return decoded JSON, or else text. ``rank`` pins the request to a DP rank."""
+        with self._answering(path):
+            return self._client.request("POST", path, body, rank=rank, timeout=LONGEST_SECONDS)
+
+    def stream(self, path: str, body: object, *, rank: int | None = None) -> Iterator[str]:
+        """Yield the data of each server-sent event as it comes: JSON text, and at last "[DONE]"."""
+        with self._answering(path):
+            for event in self._client.stream(path, body, rank=rank, timeout=LONGEST_SECONDS):
+                # The status was sent before the engine died, so only an event can say so.
+                if event.startswith('{"error"') and not self._is_healthy():
+                    raise self._lost(Ending("lost its engine in a stream", reported=triage_answer(event)))
+                yield event
+
+    @contextlib.contextmanager
+    def _answering(self, path: str) -> Iterator[None]:
+        patience = LOADING_PATIENCE
+        if path.startswith("/v1/"):
+            patience = 1
+        with self._watcher.watched(patience):
+            try:
+                yield
+            except RequestFailed as failure:
+                if failure.status < 500:
+                    raise
+                raise self._explain(failure) from None
+            except (OSError, json.JSONDecodeError) as error:  # no answer, or one that broke off
+                raise self._lost(Ending(f"gave no answer to {path}: {error}")) from None
+
+    def _explain(self, failure: RequestFailed) -> RequestFailed | ServerFault:
+        """Return what to raise for a status of 500 or more, whose text seldom says why."""
+        ending = Ending(f"lost its engine: {failure}", reported=triage_answer(failure.body))
+        if not self._is_healthy():
+            return self._lost(ending)
+        self._process.tree.ended.wait(_LOG_SECONDS)
+        cause = self._process.find_cause(ending)
+        # A method that we call on the workers may be our own, so its exception proves nothing of the engine.
+        if cause and cause.kind == "product" and failure.path != "/collective_rpc":
+            failure = EngineFailed(failure.path, failure.status, failure.body)
+        failure.notes += describe(cause)
+        return failure
+
+    def _is_healthy(self) -> bool:
+        return self._client.peek("/health", self._watcher.stall) is not None
+
+    def _lost(self, ending: Ending) -> ServerFault:
+        if self._process.tree.ended.wait(_EXIT_SECONDS):  # an exit status says more
+            return self._process.fail_as_ended(ending.reported)
+        return self._process.fail(ending)

@@ -1,0 +1,1 @@
+"""Services on several hosts: a leader that runs the suites, and its followers."""

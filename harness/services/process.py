@@ -1,0 +1,91 @@
+"""Owns a server's processes: takes them down, and says why."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.diagnose.triage import Cause
+from harness.errors import HarnessError
+from harness.files import write_atomically
+from harness.secrets import hide
+from harness.services.blame import Ending, describe, find_cause
+from harness.services.errors import ServerFault
+from harness.services.stacks import collect_stacks
+from harness.services.tree import ProcessTree
+from harness.terminal import printable
+
+
+class ServerProcess:
+    """A server from its start to its one fault. Any thread may end it; the first to do so names the fault."""
+
+    def __init__(self, tree: ProcessTree, hang_up: Callable[[], None]) -> None:
+        self.tree = tree
+        self.log = Path(tree.order.log)
+        self.served_from: int | None = None  # the log's size when the server became ready
+        self.ending: Ending | None = None  # stays None if it was only stopped
+        self.fault: ServerFault | None = None
+        self._hang_up = hang_up
+        self._lock = threading.Lock()
+
+    def mark_ready(self) -> None:
+        self.served_from = 0
+        with contextlib.suppress(OSError):  # the log may be gone
+            self.served_from = self.log.stat().st_size
+
+    def raise_if_gone(self) -> None:
+        if self.tree.ended.is_set():
+            self.fail_as_ended()
+        with self._lock:
+            if self.fault:
+                raise self.fault.with_traceback(None)
+
+    def find_cause(self, ending: Ending) -> Cause | None:
+        """Return the cause, or None if the log cannot be read."""
+        try:
+            return find_cause(ending, self.log, self.served_from)
+        except (OSError, HarnessError):
+            return None
+
+    def fail_as_ended(self, reported: Cause | None = None) -> ServerFault:
+        """Return the fault of a server whose main process has ended."""
+        return self.fail(
+            Ending(self.tree.how_it_ended(), from_outside=self.tree.was_killed(), reported=reported)
+        )
+
+    def fail(self, ending: Ending) -> ServerFault:
+        """Take the server down, and return the fault that every later request raises."""
+        with self._lock:
+            if not self.fault:
+                self._hang_up()  # first, since taking stacks wakes a stopped worker, which could answer
+                self.ending = ending
+                self.fault = self._explain(ending)  # now, before the errors of a shutdown follow the real one
+                self.tree.stop()
+            return self.fault
+
+    def stop(self) -> None:
+        """Return once every process, socket, temporary file and shared segment of the server is gone."""
+        with self._lock:
+            self.fault = self.fault or ServerFault("The server has been stopped.")
+            self._hang_up()
+            gone = self.tree.stop()
+        if not gone:
+            raise HarnessError(
+                f"Processes of the server (pid {self.tree.pid}) outlived SIGKILL, as when a driver hangs. "
+                "Its cards stay leased until they end."
+            )
+
+    def _explain(self, ending: Ending) -> ServerFault:
+        if self.served_from is None:
+            lines = [f"The server {ending.what} before it was ready."]
+        else:
+            lines = [f"The server {ending.what}."]
+        cause = self.find_cause(ending)
+        lines += describe(cause)
+        with contextlib.suppress(OSError):  # the disk may be full, or the log gone
+            if ending.frozen and (stacks := collect_stacks(self.tree.processes(), self.log)):
+                path = self.log.with_name("stacks.txt")
+                write_atomically(path, stacks)
+                lines.append(f"Stacks: {path}")
+        lines.append(f"Log: {self.log}")
+        return ServerFault(printable(hide(self.tree.order.secrets, "\n".join(lines))), cause)

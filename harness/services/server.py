@@ -1,0 +1,120 @@
+"""A running server, as checks see it."""
+
+import json
+import time
+import uuid
+from contextlib import AbstractContextManager
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from harness.backends.base import Backend, Evidence, Progress, Site
+from harness.diagnose.triage import triage_answer
+from harness.errors import HarnessError
+from harness.matrix.case import Case
+from harness.services.blame import Ending
+from harness.services.client import Client
+from harness.services.endpoint import Endpoint
+from harness.services.errors import RequestFailed, ServerFault
+from harness.services.process import ServerProcess
+from harness.services.tree import ProcessTree
+from harness.services.watchdog import LOADING_PATIENCE, LONGEST_SECONDS, PEEK_SECONDS, Watcher
+from harness.terminal import printable
+
+_REPORT_SECONDS = 10.0
+_GATHER_SECONDS = 5.0  # for the files of workers on other hosts
+
+
+class Server(Endpoint):
+    """The endpoint of one case, with what is special to vLLM: its first token, and calls to its workers."""
+
+    def __init__(self, case: Case, backend: Backend, site: Site, tree: ProcessTree, stall: float) -> None:
+        client = Client(site.port, tree.order.secrets)
+        process = ServerProcess(tree, client.hang_up)
+        super().__init__(client, process, Watcher(process, client, stall))
+        self.case = case
+        self.backend = backend
+        self.name = site.served_name
+        self.model_path = Path(site.model_path)
+        self.site = site
+        self.tree = tree
+        self.log = process.log
+        self.folder = self.log.parent
+        self.workers: list[Evidence] = []
+
+    @property
+    def fault(self) -> ServerFault | None:
+        return self._process.fault
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._process.ending
+
+    def rpc(self, method: str, *args: str) -> list[Any]:
+        """Call a method of every worker. vLLM hands back the results of DP rank 0's workers only."""
+        answer = self.post("/collective_rpc", {"method": method, "args": args})
+        return list(answer["results"]) if answer else []
+
+    def gather(self, method: str, *args: str) -> list[dict[str, Any]]:
+        """Call a method of every worker on every DP rank. Each result gains "dp_rank" and "rank"."""
+        call = uuid.uuid4().hex
+        self.rpc("npu_matrix_gather", call, method, *args)
+        deadline = time.monotonic() + _GATHER_SECONDS
+        while len(files := list(self.site.scratch.glob(f"evidence/{call}-*.json"))) < self.case.cards:
+            if time.monotonic() > deadline:
+                break  # a missing worker is for the caller to judge
+            time.sleep(0.05)
+        self.raise_if_gone()
+        answers = sorted((json.loads(file.read_bytes()) for file in files), key=itemgetter("dp_rank", "rank"))
+        for answer in answers:
+            if "raised" in answer:
+                who = f"DP rank {answer['dp_rank']}, worker {answer['rank']}"
+                raise HarnessError(f"{method} failed on {who}:\n{answer['raised']}")
+        return answers
+
+    def evidence(self) -> list[Evidence]:
+        """Return a fresh report from each worker; see `npu_matrix_engine.probe`."""
+        self.workers = self.gather("npu_matrix_report")
+        return self.workers
+
+    def wait_until_ready(self, progress: Progress) -> None:
+        """Wait for a token generated under this launch's own model name, which no other server knows."""
+        with self.watched(LOADING_PATIENCE):
+            self._wait_for_health(progress)
+            try:
+                answer = self.post("/v1/completions", {"model": self.name, "prompt": "Hi", "max_tokens": 1})
+            except RequestFailed as refusal:
+                what = f"failed its first request: {refusal}"
+                raise self.fail(Ending(what, reported=triage_answer(refusal.body))) from None
+            if not answer["usage"]["completion_tokens"]:
+                raise self.fail(Ending("generated no token for its first request"))
+        self.raise_if_gone()
+        self._process.mark_ready()
+
+    def watched(self, patience: float = 1) -> AbstractContextManager[None]:
+        """Fail if the server stalls inside this block. It is for requests sent to `url` directly."""
+        return self._watcher.watched(patience)
+
+    def raise_if_gone(self) -> None:
+        self._process.raise_if_gone()
+
+    def fail(self, ending: Ending) -> ServerFault:
+        """Take the server down, and return the fault that every later request raises."""
+        return self._process.fail(ending)
+
+    def stop(self) -> None:
+        """Return once nothing of the server is left."""
+        self._process.stop()
+
+    def _wait_for_health(self, progress: Progress) -> None:
+        began = reported = time.monotonic()
+        while self._client.peek("/health", PEEK_SECONDS) is None:
+            self.tree.ended.wait(0.05)
+            now = time.monotonic()
+            if now > began + LONGEST_SECONDS:
+                self.fail(Ending(f"was not ready after {LONGEST_SECONDS} s", frozen=True))
+            self.raise_if_gone()
+            if now > reported + _REPORT_SECONDS:
+                reported = now
+                said = printable(self._watcher.tail.last_line[:160])
+                progress(f"starting for {now - began:.0f} s: {said or 'importing the engine'}")

@@ -1,1 +1,0 @@
-"""Finds the cause of a failure in an engine log."""
