@@ -7,10 +7,10 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from harness.backends.cpu.generated import generated_model
 
 from harness.backends.base import Launch
 from harness.backends.cpu.install import installed_python
+from harness.backends.generated import generated_model
 from harness.files import ENGINE_PATH
 from harness.references import choice, resources
 from harness.references import transformers as host
