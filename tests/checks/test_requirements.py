@@ -11,7 +11,6 @@ import harness.checks
 CHECKS = Path(harness.checks.__file__).parent
 TESTS = Path(__file__).parent
 
-NOT_GUARDED = ("sleep.py", "waking.py")
 # They fail no requirement that the others do not, and they start programs.
 NOT_RUN = ("test_requirements.py", "test_references.py", "test_fingerprint.py", "test_host.py")
 
@@ -39,6 +38,6 @@ def test_some_test_makes_each_requirement_fail(tmp_path):
     never_failed = []
     for file in sorted(CHECKS.rglob("*.py")):
         for lines in requirements(file):
-            if file.name not in NOT_GUARDED and not any(f"{file}:{line}" in failed for line in lines):
+            if not any(f"{file}:{line}" in failed for line in lines):
                 never_failed.append(f"{file.name}:{lines[0]}")
     assert not never_failed, f"Add a test with pytest.raises that makes these fail: {never_failed}"
