@@ -18,6 +18,12 @@ class Findings(AssertionError):
         self.findings = list(findings)
 
 
+def require(condition: object, message: str) -> None:
+    """Fail the check unless the condition holds. Unlike `assert`, it shows the message alone."""
+    if not condition:
+        raise AssertionError(message)
+
+
 class Place(NamedTuple):
     file: Path
     line: int

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.checks import consistency
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import check_logprobs, check_samples
 from harness.checks.workloads import Workloads
 from harness.references.choice import Choice
@@ -13,7 +13,7 @@ from harness.references.language import check_language
 
 @pytest.mark.check(order=20)
 def test_logprobs(
-    workloads: Workloads, oracle: Oracle, reference: Reference, reference_choice: Choice
+    workloads: Workloads, oracle: LogprobComparator, reference: Reference, reference_choice: Choice
 ) -> None:
     if reference_choice.lost:
         oracle.measured["no reference from transformers"] = reference_choice.lost
@@ -24,40 +24,40 @@ def test_logprobs(
 
 
 @pytest.mark.check(order=25)
-def test_lone_request(workloads: Workloads, oracle: Oracle) -> None:
-    consistency.check_lone_requests(workloads, oracle)
+def test_lone_request(workloads: Workloads, oracle: LogprobComparator) -> None:
+    consistency.check_single_requests(workloads, oracle)
 
 
 @pytest.mark.check(order=30)
-def test_load(workloads: Workloads, oracle: Oracle) -> None:
+def test_load(workloads: Workloads, oracle: LogprobComparator) -> None:
     consistency.check_load(workloads, oracle)
 
 
 @pytest.mark.check(order=32)
-def test_sound_answers(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
+def test_sound_answers(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
     check_samples(workloads, oracle, reference)
 
 
 @pytest.mark.check(order=35)
-def test_draining_batch(workloads: Workloads, oracle: Oracle) -> None:
+def test_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> None:
     consistency.check_draining_batch(workloads, oracle)
 
 
 @pytest.mark.check(order=38, when=lambda case: case.expect == "pass" and case.parallel.dp > 1)
-def test_ranks(workloads: Workloads, oracle: Oracle) -> None:
+def test_ranks(workloads: Workloads, oracle: LogprobComparator) -> None:
     consistency.check_ranks_agree(workloads, oracle)
 
 
 @pytest.mark.check(order=40)
-def test_prefix_cache(workloads: Workloads, oracle: Oracle) -> None:
+def test_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     consistency.check_prefix_cache(workloads, oracle)
 
 
 @pytest.mark.check(order=42)
-def test_long_prompts(workloads: Workloads, oracle: Oracle) -> None:
+def test_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
     consistency.check_long_prompts(workloads, oracle)
 
 
 @pytest.mark.check(order=45, when=lambda case: case.expect == "pass" and case.launcher == "serve")
-def test_chat_and_streaming(workloads: Workloads, oracle: Oracle) -> None:
+def test_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:
     consistency.check_chat_and_streaming(workloads, oracle)

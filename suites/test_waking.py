@@ -3,15 +3,14 @@
 import pytest
 
 from harness.accuracy.evaluator import AccuracyEvaluator
-from harness.checks.oracle import Oracle
-from harness.checks.sleep import check_wake_is_refused
-from harness.checks.waking import check_sleep_cycles
+from harness.checks.logprobs import LogprobComparator
+from harness.checks.sleep import check_sleep_cycles, check_wake_is_refused
 from harness.checks.workloads import Workloads
 from harness.services.server import Server
 
 
 @pytest.mark.check(order=80, may_damage=True, when=lambda case: case.expect == "pass" and case.sleep > 0)
-def test_waking(workloads: Workloads, oracle: Oracle, accuracy: AccuracyEvaluator) -> None:
+def test_waking(workloads: Workloads, oracle: LogprobComparator, accuracy: AccuracyEvaluator) -> None:
     with accuracy.assert_no_drop():
         check_sleep_cycles(workloads, oracle)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from harness.checks.client import Client
+from harness.checks.client import CompletionClient
 from harness.services.server import Server
 
 PROMPTS = [
@@ -17,7 +17,7 @@ PROMPTS = [
 
 @pytest.mark.check(order=5, when=lambda case: not case.sleep)
 def test_usual_answers(server: Server, measured: dict[str, Any]) -> None:
-    answers = Client(server).generate(PROMPTS, 5, None)
+    answers = CompletionClient(server).generate(PROMPTS, 5, None)
     measured.update(texts=[answer.text for answer in answers], tokens=[answer.tokens for answer in answers])
 
 

@@ -17,9 +17,8 @@ from typing import Any, cast
 from harness.backends.cpu.install import installed_python
 from harness.backends.downloads import fetch_weights
 from harness.checks import text
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import QUANTIZED_NOISE_RANGE, LogprobComparator, clamp_noise
 from harness.checks.reference import compare_document, measure_noise
-from harness.checks.tolerance import QUANTIZED_NOISE_RANGE, believed_noise
 from harness.checks.workloads import Limits, Workloads
 from harness.matrix.parallel import Parallel
 from harness.references.language import measure_surprise
@@ -38,7 +37,7 @@ class SimulatedServer:
 
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         self._process = process
-        self._forced: dict[tuple[int, ...], list[float]] = {}
+        self._prompt_logprobs: dict[tuple[int, ...], list[float]] = {}
 
     def call(self, method: str, *arguments: object) -> Any:
         assert self._process.stdin and self._process.stdout
@@ -48,7 +47,7 @@ class SimulatedServer:
     def launch(self, document: list[int], ranks: int, misread: str = "") -> Workloads:
         """Return the workloads of a new server."""
         self.call("arrange", ranks, misread)
-        self._forced.clear()
+        self._prompt_logprobs.clear()
         workloads = Workloads(cast(Server, self), document)
         workloads.limits = Limits(_CONTEXT, 16, _CONTEXT, 128, False, ())
         return workloads
@@ -69,9 +68,9 @@ class SimulatedServer:
         return {"choices": choices}
 
     def _force(self, prompt: tuple[int, ...]) -> list[float]:
-        if prompt not in self._forced:
-            [self._forced[prompt]] = self.call("force", [prompt])
-        return self._forced[prompt]
+        if prompt not in self._prompt_logprobs:
+            [self._prompt_logprobs[prompt]] = self.call("prompt_logprobs", [prompt])
+        return self._prompt_logprobs[prompt]
 
 
 def run_seed(server: SimulatedServer, seed: int) -> tuple[bool, bool, bool]:
@@ -89,14 +88,14 @@ def run_seed(server: SimulatedServer, seed: int) -> tuple[bool, bool, bool]:
     reference = server.launch(document, 1)
     noise = measure_noise(reference)
     expected = score(reference)
-    oracle = Oracle(believed_noise(QUANTIZED_NOISE_RANGE, noise), {})
+    oracle = LogprobComparator(clamp_noise(QUANTIZED_NOISE_RANGE, noise), {})
     cells = [str(seed), f"{noise:.3f}"]
     passes = []
     for misread in ("", "down_proj", f"layers.{layer}.mlp.down_proj"):
         workloads = server.launch(document, 2, misread)
-        gap, _ = compare_document(oracle, score(workloads), expected)
-        passes.append(gap.within_noise)
-        cells.append(f"{gap.mean:.3f} / {gap.tolerance:.3f}")
+        diff, _ = compare_document(oracle, score(workloads), expected)
+        passes.append(diff.within_noise)
+        cells.append(f"{diff.mean:.3f} / {diff.tolerance:.3f}")
         if "layers" not in misread and (surprise := measure_surprise(workloads)):
             cells.append(f"{surprise.first:.2f}, {surprise.copy:.2f}")
     print(f"| {' | '.join(cells)} |", flush=True)

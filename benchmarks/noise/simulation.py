@@ -77,7 +77,7 @@ class Simulation:
             layer.ranks = ranks
             layer.misread = bool(misread) and layer.name.endswith(misread)
 
-    def force(self, sequences: list[list[int]]) -> list[list[float]]:
+    def prompt_logprobs(self, sequences: list[list[int]]) -> list[list[float]]:
         """Return each token's logprob. Sequences run one by one, so a batch adds no noise here."""
         scores = []
         for sequence in sequences:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.checks.verdict import require
+from harness.errors import require
 from harness.services.server import Server
 
 # Prompt logprobs take tokens x vocabulary of device memory, for which vLLM reserves none.
-LONGEST_FORCED_PASS = 1024
+MAX_PROMPT_LOGPROBS = 1024
 
 Tokens = tuple[int, ...]
 Rank = int | None  # a DP rank; None leaves the choice to the server
@@ -20,7 +20,7 @@ _GREEDY = {"temperature": 0, "return_token_ids": True}
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     prompt: Tokens
     tokens: Tokens
     logprobs: Sequence[float]
@@ -32,19 +32,19 @@ class Answer:
         return self.prompt + self.tokens
 
 
-class Client:
+class CompletionClient:
     """Remembers forced passes, so that oracles share them. New weights need a new client."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self._forced: dict[tuple[Rank, Tokens], list[float]] = {}
+        self._prompt_logprobs: dict[tuple[Rank, Tokens], list[float]] = {}
 
     def tokenize(self, text: str) -> Tokens:
         return tuple(self.server.post("/tokenize", {"model": self.server.name, "prompt": text})["tokens"])
 
     def generate(
         self, prompts: Sequence[str] | Sequence[Tokens], length: int, rank: Rank, *, may_stop: bool = False
-    ) -> list[Answer]:
+    ) -> list[Completion]:
         choices = self._complete(prompts, rank, max_tokens=length, ignore_eos=not may_stop)
         answers = [_answer([choice], rank) for choice in choices]
         for answer in answers:
@@ -54,12 +54,12 @@ class Client:
             )
         return answers
 
-    def sample(self, prompts: Sequence[Tokens], length: int, rank: Rank) -> list[Answer]:
+    def sample(self, prompts: Sequence[Tokens], length: int, rank: Rank) -> list[Completion]:
         """Return answers that are not greedy, so that unlikely tokens occur, as they do in text."""
         options = {"max_tokens": length, "ignore_eos": True, "temperature": 1, "seed": 0}
         return [_answer([choice], rank) for choice in self._complete(prompts, rank, **options)]
 
-    def stream(self, prompt: str, length: int, rank: Rank) -> Answer:
+    def stream(self, prompt: str, length: int, rank: Rank) -> Completion:
         body = self._body([prompt], max_tokens=length, ignore_eos=True, stream=True)
         events = re.findall(r"^data: (.*?)\r?$", self.server.post("/v1/completions", body, rank=rank), re.M)
         require(events[-1:] == ["[DONE]"], f"The stream did not end with [DONE], but with {events[-1:]}.")
@@ -68,16 +68,16 @@ class Client:
         require(not errors, f"The stream broke off with {errors}.")
         return _answer([choice for chunk in chunks for choice in chunk["choices"]], rank)
 
-    def chat(self, question: str, length: int, rank: Rank) -> Answer:
+    def chat(self, question: str, length: int, rank: Rank) -> Completion:
         body = {"model": self.server.name, "messages": [{"role": "user", "content": question}], **_GREEDY}
         body |= {"max_tokens": length, "ignore_eos": True, "logprobs": True}
         reply = self.server.post("/v1/chat/completions", body, rank=rank)
         choice = reply["choices"][0]
         logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
         text = choice["message"]["content"] or ""
-        return Answer(tuple(reply["prompt_token_ids"]), tuple(choice["token_ids"]), logprobs, text, rank)
+        return Completion(tuple(reply["prompt_token_ids"]), tuple(choice["token_ids"]), logprobs, text, rank)
 
-    def force(self, sequences: Sequence[Tokens], rank: Rank) -> list[list[float]]:
+    def prompt_logprobs(self, sequences: Sequence[Tokens], rank: Rank) -> list[list[float]]:
         """For each sequence, the logprob of every token after the first. Always asks the server."""
         choices = self._complete(sequences, rank, max_tokens=1, echo=True)
         return [
@@ -85,31 +85,33 @@ class Client:
             for sequence, choice in zip(sequences, choices, strict=True)
         ]
 
-    def remember(self, sequences: Sequence[Tokens], rank: Rank) -> None:
+    def prefetch_logprobs(self, sequences: Sequence[Tokens], rank: Rank) -> None:
         """Score in one batch what `score` would ask for one by one."""
         new = [
             sequence
             for sequence in dict.fromkeys(sequences)
-            if (rank, sequence) not in self._forced and len(sequence) <= LONGEST_FORCED_PASS
+            if (rank, sequence) not in self._prompt_logprobs and len(sequence) <= MAX_PROMPT_LOGPROBS
         ]
         if new:
-            self._forced.update(zip(((rank, one) for one in new), self.force(new, rank), strict=True))
+            self._prompt_logprobs.update(
+                zip(((rank, one) for one in new), self.prompt_logprobs(new, rank), strict=True)
+            )
 
     def score(self, sequence: Tokens, positions: Sequence[int], rank: Rank) -> list[float]:
         """The logprobs at some positions: from one forced pass as far as it reaches, then one by one."""
-        head = sequence[:LONGEST_FORCED_PASS]
-        self.remember([head], rank)
-        forced = self._forced[rank, head]
+        head = sequence[:MAX_PROMPT_LOGPROBS]
+        self.prefetch_logprobs([head], rank)
+        forced = self._prompt_logprobs[rank, head]
         return [
             forced[position - 1] if position < len(head) else self.score_last(sequence[: position + 1], rank)
             for position in positions
         ]
 
-    def rescore(self, answer: Answer) -> list[float]:
+    def rescore(self, answer: Completion) -> list[float]:
         """The answer's logprobs as prefill computes them, with nothing cached by its generation."""
         sequence, rank = answer.sequence, answer.rank
         positions = range(len(answer.prompt), len(sequence))
-        if len(sequence) <= LONGEST_FORCED_PASS:
+        if len(sequence) <= MAX_PROMPT_LOGPROBS:
             return self.score(sequence, positions, rank)
         salt = uuid.uuid4().hex
         self.score_last(
@@ -141,10 +143,10 @@ class Client:
         return {"model": self.server.name, "prompt": list(prompts), "logprobs": 1, **_GREEDY, **options}
 
 
-def _answer(parts: Sequence[dict[str, Any]], rank: Rank) -> Answer:
+def _answer(parts: Sequence[dict[str, Any]], rank: Rank) -> Completion:
     """From one choice, or from the pieces in which it was streamed."""
     tokens = tuple(token for part in parts for token in part["token_ids"])
     logprobs = [logprob for part in parts for logprob in part["logprobs"]["token_logprobs"]]
     require(len(logprobs) == len(tokens), f"{len(tokens)} tokens came with {len(logprobs)} logprobs.")
     text = "".join(part["text"] for part in parts)
-    return Answer(tuple(parts[0]["prompt_token_ids"]), tokens, logprobs, text, rank)
+    return Completion(tuple(parts[0]["prompt_token_ids"]), tokens, logprobs, text, rank)

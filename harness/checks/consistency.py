@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.checks.oracle import Oracle
-from harness.checks.verdict import require
-from harness.checks.workloads import ANSWER_TOKENS, LONE_PROMPT, Workloads
-from harness.errors import HarnessError
+from harness.checks.logprobs import LogprobComparator
+from harness.checks.workloads import ANSWER_TOKENS, SINGLE_PROMPT, Workloads
+from harness.errors import HarnessError, require
 from harness.services.errors import RequestFailed
 
 _RANK_PROMPT_TOKENS = 64
@@ -15,12 +14,12 @@ _SCORED_ALONE = 2
 _SCORED_NEAR_LIMIT = 3
 
 
-def check_lone_requests(workloads: Workloads, oracle: Oracle) -> None:
+def check_single_requests(workloads: Workloads, oracle: LogprobComparator) -> None:
     advice = "Nothing else was running, so suspect the decode kernels, graph replay or the KV cache."
-    oracle.require_consistent(workloads.client, workloads.lone, "a lone request", advice)
+    oracle.require_consistent(workloads.client, workloads.single_answers, "a lone request", advice)
 
 
-def check_load(workloads: Workloads, oracle: Oracle) -> None:
+def check_load(workloads: Workloads, oracle: LogprobComparator) -> None:
     client, count = workloads.client, len(workloads.load[0])
     advice = (
         f"{count} requests were sent at once to a batch of {workloads.limits.max_num_seqs}. If a lone "
@@ -29,13 +28,13 @@ def check_load(workloads: Workloads, oracle: Oracle) -> None:
     # A forced pass in a full batch could repeat the very error that the load caused.
     few = [answer for answers in workloads.load for answer in answers[:_SCORED_ALONE]]
     for answer in few:
-        client.remember([answer.sequence], answer.rank)
+        client.prefetch_logprobs([answer.sequence], answer.rank)
     oracle.require_consistent(client, few, "the first answers under load", advice)
     everything = [answer for answers in workloads.load for answer in answers]
     oracle.require_consistent(client, everything, "answers under load", advice)
 
 
-def check_draining_batch(workloads: Workloads, oracle: Oracle) -> None:
+def check_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> None:
     sizes = workloads.drain_sizes
     advice = (
         f"The batch shrank from {sizes[0]} requests to 1. If a lone request is right, suspect padding up "
@@ -44,7 +43,7 @@ def check_draining_batch(workloads: Workloads, oracle: Oracle) -> None:
     oracle.require_consistent(workloads.client, workloads.drain(), "a draining batch", advice)
 
 
-def check_ranks_agree(workloads: Workloads, oracle: Oracle) -> None:
+def check_ranks_agree(workloads: Workloads, oracle: LogprobComparator) -> None:
     client, prompt = workloads.client, workloads.excerpt(2, _RANK_PROMPT_TOKENS)
     if workloads.pinned:
         ranks, copies = workloads.ranks, 1
@@ -53,16 +52,18 @@ def check_ranks_agree(workloads: Workloads, oracle: Oracle) -> None:
     with _every_rank_serving(workloads):
         answers = [one for rank in ranks for one in client.generate([prompt] * copies, ANSWER_TOKENS, rank)]
     with _every_rank_serving(workloads):
-        first, *others = [scores for rank in ranks for scores in client.force([prompt] * copies, rank)]
+        first, *others = [
+            scores for rank in ranks for scores in client.prompt_logprobs([prompt] * copies, rank)
+        ]
     name = "DP rank" if workloads.pinned else "a prompt spread over the DP ranks, copy"
     for index, scores in enumerate(others, start=1):
         advice = "Every DP rank was given the same prompt, so one of them computes wrongly."
-        oracle.require_close(oracle.gap(scores, first), f"{name} {index}", f"those of {name} 0", advice)
+        oracle.require_close(oracle.diff(scores, first), f"{name} {index}", f"those of {name} 0", advice)
     advice = "Suspect state that earlier requests or an idle rank's dummy steps left behind."
     oracle.require_consistent(client, answers, "a request after load", advice)
 
 
-def check_long_prompts(workloads: Workloads, oracle: Oracle) -> None:
+def check_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
     client, limits = workloads.client, workloads.limits
     if answer := workloads.past_chunk():
         advice = f"Its {len(answer.prompt)} tokens leave one for the last chunk: suspect chunked prefill."
@@ -77,11 +78,11 @@ def check_long_prompts(workloads: Workloads, oracle: Oracle) -> None:
         f"It had {len(answer.prompt)} tokens of {limits.max_model_len}. If short prompts and cache hits are "
         "right, suspect what depends on length: block tables, attention masks, the rotary cache."
     )
-    gap = oracle.gap(answer.logprobs[-_SCORED_NEAR_LIMIT:], prefilled)
-    oracle.require_close(gap, "an answer at the context limit", "a prefill of the same tokens", advice)
+    diff = oracle.diff(answer.logprobs[-_SCORED_NEAR_LIMIT:], prefilled)
+    oracle.require_close(diff, "an answer at the context limit", "a prefill of the same tokens", advice)
 
 
-def check_prefix_cache(workloads: Workloads, oracle: Oracle) -> None:
+def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     client, limits, rank = workloads.client, workloads.limits, workloads.ranks[0]
     serve = workloads.server.case.serve
     block = limits.block_size
@@ -108,9 +109,9 @@ def check_prefix_cache(workloads: Workloads, oracle: Oracle) -> None:
     oracle.require_consistent(client, warm, subject, advice)
 
 
-def check_chat_and_streaming(workloads: Workloads, oracle: Oracle) -> None:
-    client, whole = workloads.client, workloads.lone[0]
-    streamed = client.stream(LONE_PROMPT, ANSWER_TOKENS, whole.rank)
+def check_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:
+    client, whole = workloads.client, workloads.single_answers[0]
+    streamed = client.stream(SINGLE_PROMPT, ANSWER_TOKENS, whole.rank)
     count = len(streamed.tokens)
     require(count == ANSWER_TOKENS, f"Asked for a stream of {ANSWER_TOKENS} tokens, and got {count}.")
     require(

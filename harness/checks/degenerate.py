@@ -9,26 +9,26 @@ from typing import Protocol
 _SLACK = 1 / 3
 
 
-class Sample(Protocol):
+class GeneratedText(Protocol):
     @property
     def tokens(self) -> Sequence[int]: ...
     @property
     def text(self) -> str: ...
 
 
-def _loops(sample: Sample) -> bool:
+def _loops(sample: GeneratedText) -> bool:
     tail = sample.tokens[-6:]
     return len(tail) == 6 and any(tail[period:] == tail[:-period] for period in (1, 2, 3))
 
 
-_KINDS: dict[str, Callable[[Sample], object]] = {
+_KINDS: dict[str, Callable[[GeneratedText], object]] = {
     "empty": lambda sample: not sample.text.strip(),
     "looping": _loops,
     "garbled": lambda sample: re.search(r"[\x00-\x08\x0e-\x1f\ufffd]", sample.text),
 }
 
 
-def count_unsound(samples: Sequence[Sample], reference: Sequence[Sample]) -> dict[str, str]:
+def count_degenerate(samples: Sequence[GeneratedText], reference: Sequence[GeneratedText]) -> dict[str, str]:
     """Return the count of each kind beside the reference's, in words. Both answer the same prompts."""
     counts = {}
     for kind, matches in _KINDS.items():
@@ -38,9 +38,9 @@ def count_unsound(samples: Sequence[Sample], reference: Sequence[Sample]) -> dic
     return counts
 
 
-def find_excess(samples: Sequence[Sample], reference: Sequence[Sample]) -> str:
+def find_excess(samples: Sequence[GeneratedText], reference: Sequence[GeneratedText]) -> str:
     """Return words for the first kind that is much more common than in the reference, or ""."""
-    counts = count_unsound(samples, reference)
+    counts = count_degenerate(samples, reference)
     for kind, matches in _KINDS.items():
         seen = list(filter(matches, samples))
         expected = list(filter(matches, reference))

@@ -11,17 +11,17 @@ from harness.matrix.case import Case
 
 def check_label(workloads: Workloads) -> None:
     server = workloads.server
-    _ = workloads.lone  # a graph is only proven by a decode step that replays it
+    _ = workloads.single_answers  # a graph is only proven by a decode step that replays it
     workers = server.evidence()
-    doubts = [
-        *layout_doubts(server.case, workers),
+    mismatches = [
+        *layout_mismatches(server.case, workers),
         *server.backend.disprove(server.case, workers, server.log),
     ]
-    if doubts:
-        raise Findings([f"The server is not what its label says: {doubt}" for doubt in doubts])
+    if mismatches:
+        raise Findings([f"The server is not what its label says: {mismatch}" for mismatch in mismatches])
 
 
-def layout_doubts(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
+def layout_mismatches(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
     parallel = case.parallel
     expected = list(product(range(parallel.dp), range(parallel.pp), range(parallel.tp)))
     seen = sorted((worker["dp_rank"], worker["pp"]["rank"], worker["tp"]["rank"]) for worker in workers)
@@ -30,10 +30,10 @@ def layout_doubts(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
     if parallel.ep and not any(worker["experts"] for worker in workers):
         yield "expected experts split between workers, but no worker has any"
     for worker in workers:
-        yield from (f"{worker_name(worker)}: {doubt}" for doubt in _worker_doubts(case, worker))
+        yield from (f"{worker_name(worker)}: {mismatch}" for mismatch in _worker_mismatches(case, worker))
 
 
-def _worker_doubts(case: Case, worker: Evidence) -> Iterator[str]:
+def _worker_mismatches(case: Case, worker: Evidence) -> Iterator[str]:
     parallel, experts = case.parallel, worker["experts"]
     # The DP ranks of a dense model may be separate engines, which form no group.
     sizes = {"tp": parallel.tp, "pp": parallel.pp, **({"dp": parallel.dp} if experts else {})}

@@ -1,11 +1,10 @@
 """What a model should compute, and how a server is held against it."""
 
-from harness.checks.client import LONGEST_FORCED_PASS
-from harness.checks.degenerate import count_unsound, find_excess
-from harness.checks.oracle import Oracle, on_rank
-from harness.checks.tolerance import Gap
-from harness.checks.verdict import require
+from harness.checks.client import MAX_PROMPT_LOGPROBS
+from harness.checks.degenerate import count_degenerate, find_excess
+from harness.checks.logprobs import LogprobComparator, LogprobDiff, on_rank
 from harness.checks.workloads import SAMPLES, Workloads
+from harness.errors import require
 from harness.references.data import DEPTH, FORMAT, Reference, Sample
 
 _NOISE_ANSWERS = 8  # in one batch, so they cost the time of one
@@ -18,18 +17,18 @@ _WINDOW = 128  # judged on its own too, so that an error far into a prompt is no
 def scored_positions(length: int) -> list[int]:
     """All that one forced pass reaches, then a few below each power of two: each costs a request."""
     deep = (position for end in (2048, 4096, DEPTH) for position in range(end - 48, end - 32))
-    return [position for position in (*range(1, LONGEST_FORCED_PASS), *deep) if position < length]
+    return [position for position in (*range(1, MAX_PROMPT_LOGPROBS), *deep) if position < length]
 
 
 def measure_noise(workloads: Workloads) -> float:
     """Return how far apart two right servers may be, from how far one is from itself.
 
-    Two ways of computing may share all their kernels and agree exactly, so the larger of two gaps counts.
+    Two ways of computing may share all their kernels and agree exactly, so the larger of two diffs counts.
     """
     client, rank = workloads.client, workloads.ranks[0]
     prompts = [workloads.excerpt(0, 2 + 2 * index) for index in range(_NOISE_ANSWERS)]
     answers = client.sample(prompts, min(_NOISE_TOKENS, len(workloads.document) // 2), rank)
-    client.remember([answer.sequence for answer in answers], rank)
+    client.prefetch_logprobs([answer.sequence for answer in answers], rank)
     decoded: list[float] = []
     prefilled: list[float] = []
     for answer in answers:
@@ -38,11 +37,11 @@ def measure_noise(workloads: Workloads) -> float:
 
     # Behind another prompt, the passage meets other shapes of batch and other borders of chunks.
     passage = workloads.excerpt(0, _NOISE_PASSAGE)
-    _, in_batch = client.force([prompts[-1], passage], rank)
+    _, in_batch = client.prompt_logprobs([prompts[-1], passage], rank)
     alone = workloads.score_document(range(1, len(passage)))
 
-    gaps = (Gap.between(decoded, prefilled, 0), Gap.between(in_batch, alone, 0))
-    return _BETWEEN_SERVERS * max(gap.mean for gap in gaps)
+    diffs = (LogprobDiff.between(decoded, prefilled, 0), LogprobDiff.between(in_batch, alone, 0))
+    return _BETWEEN_SERVERS * max(diff.mean for diff in diffs)
 
 
 def measure_reference(workloads: Workloads, source: str) -> Reference:
@@ -59,33 +58,35 @@ def measure_reference(workloads: Workloads, source: str) -> Reference:
     )
 
 
-def compare_document(oracle: Oracle, seen: dict[int, float], expected: dict[int, float]) -> tuple[Gap, str]:
-    """Return the first gap beyond noise and what to suspect, or else the gap over all shared positions."""
+def compare_document(
+    oracle: LogprobComparator, seen: dict[int, float], expected: dict[int, float]
+) -> tuple[LogprobDiff, str]:
+    """Return the first diff beyond noise and what to suspect, or else the diff over all shared positions."""
     positions = [position for position in expected if position in seen]
 
-    def gap_at(some: list[int]) -> Gap:
-        return oracle.gap([seen[one] for one in some], [expected[one] for one in some])
+    def diff_at(some: list[int]) -> LogprobDiff:
+        return oracle.diff([seen[one] for one in some], [expected[one] for one in some])
 
     everywhere = "They differ from the start, so suspect the weights, their layout or sharding, or a kernel."
     for start in range(0, len(positions), _WINDOW):
-        gap = gap_at(positions[start : start + _WINDOW])
-        if not gap.within_noise:
+        diff = diff_at(positions[start : start + _WINDOW])
+        if not diff.within_noise:
             later = f"They agree up to position {positions[start]}, so suspect what depends on length."
-            return gap, later if start else everywhere
-    return gap_at(positions), everywhere
+            return diff, later if start else everywhere
+    return diff_at(positions), everywhere
 
 
-def check_logprobs(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
+def check_logprobs(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
     positions = [position for position in reference.logprobs if position < len(workloads.document)]
     seen = dict(zip(positions, workloads.score_document(positions), strict=True))
     oracle.measured.update({"reference": reference.source, "noise": oracle.noise})
-    gap, advice = compare_document(oracle, seen, reference.logprobs)
+    diff, advice = compare_document(oracle, seen, reference.logprobs)
     subject = "the document" + on_rank(workloads.ranks[0])
-    oracle.require_close(gap, subject, f"the reference ({reference.source})", advice)
+    oracle.require_close(diff, subject, f"the reference ({reference.source})", advice)
 
 
-def check_samples(workloads: Workloads, oracle: Oracle, reference: Reference) -> None:
+def check_samples(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
     for rank, answers in zip(workloads.ranks, workloads.load, strict=True):
-        oracle.measured["answers" + on_rank(rank)] = count_unsound(answers[:SAMPLES], reference.samples)
+        oracle.measured["answers" + on_rank(rank)] = count_degenerate(answers[:SAMPLES], reference.samples)
         excess = find_excess(answers[:SAMPLES], reference.samples)
         require(not excess, f"Too many answers under load{on_rank(rank)} are {excess}.")

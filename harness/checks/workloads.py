@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.checks import text
-from harness.checks.client import LONGEST_FORCED_PASS, Answer, Client, Rank, Tokens
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens
 from harness.services.server import Server
 
 ANSWER_TOKENS = 6
@@ -19,7 +19,7 @@ ANSWER_TOKENS = 6
 SAMPLES = 9
 SAMPLE_TOKENS = 8
 
-LONE_PROMPT = "The capital of France is"
+SINGLE_PROMPT = "The capital of France is"
 
 _UNCAPTURED_BATCH = 4  # how large a draining batch starts where no graph is captured
 _ARRIVAL_SECONDS = 0.06  # within which requests that were sent together reach the engine
@@ -47,7 +47,7 @@ class Workloads:
     def __init__(self, server: Server, known_tokens: Sequence[int] = ()) -> None:
         """``known_tokens`` is the document as far as a reference has scored it."""
         self.server = server
-        self.client = Client(server)
+        self.client = CompletionClient(server)
         self._known_tokens = tuple(known_tokens)
         dp = server.case.parallel.dp
         self.pinned = dp > 1 and server.backend.honours_rank_pin
@@ -68,24 +68,24 @@ class Workloads:
         """Excerpts with different starts share no block of the prefix cache."""
         return self.document[start : start + length]
 
-    def ask(self, prompt: Tokens, rank: Rank) -> Answer:
+    def ask(self, prompt: Tokens, rank: Rank) -> Completion:
         return self.client.generate([prompt], ANSWER_TOKENS, rank)[0]
 
     @cached_property
-    def lone(self) -> list[Answer]:
+    def single_answers(self) -> list[Completion]:
         """One request on each DP rank while the others idle."""
-        return [self.client.generate([LONE_PROMPT], ANSWER_TOKENS, rank)[0] for rank in self.ranks]
+        return [self.client.generate([SINGLE_PROMPT], ANSWER_TOKENS, rank)[0] for rank in self.ranks]
 
     def score_document(self, positions: Sequence[int]) -> list[float]:
         return self.client.score(self.document, positions, self.ranks[0])
 
-    def past_chunk(self) -> Answer | None:
+    def past_chunk(self) -> Completion | None:
         """Its last prefill step holds one token, and so looks like a decode step."""
         length = self.limits.max_num_batched_tokens + 1
         return self.ask(self.excerpt(1, length), self.ranks[0]) if length + 1 < len(self.document) else None
 
     @cached_property
-    def load(self) -> list[list[Answer]]:
+    def load(self) -> list[list[Completion]]:
         """For each DP rank, more requests than fit a batch, so that prefill and decode share steps."""
         prompts = text.openings(max(self.limits.max_num_seqs, SAMPLES) + 4)
         # Cut from the end: a model's logprobs can be chaotic in bfloat16 when text starts mid-sentence.
@@ -104,13 +104,13 @@ class Workloads:
         sizes = {1, *captured, *(size + 1 for size in captured)}
         return sorted({min(size, self.limits.max_num_seqs) for size in sizes}, reverse=True)
 
-    def drain(self) -> list[Answer]:
+    def drain(self) -> list[Completion]:
         """Requests that end in turn, so that the batch shrinks through `drain_sizes`. Ranks end apart."""
         prompts, sizes = text.openings(self.drain_sizes[0]), self.drain_sizes
-        longest = min(self.limits.max_model_len, LONGEST_FORCED_PASS) // 2
+        longest = min(self.limits.max_model_len, MAX_PROMPT_LOGPROBS) // 2
         # Were they to end closer than they may arrive, two could end in one step and skip a size.
         began = time.monotonic()
-        self.client.generate([LONE_PROMPT], 2, self.ranks[0])
+        self.client.generate([SINGLE_PROMPT], 2, self.ranks[0])
         step_seconds = (time.monotonic() - began) / 2
         apart = max(1, min(2 + int(_ARRIVAL_SECONDS / step_seconds), longest // (len(sizes) + 1)))
         return self._at_once(
@@ -121,8 +121,8 @@ class Workloads:
             ]
         )
 
-    def _at_once(self, batches: Sequence[_Batch]) -> list[Answer]:
-        def send(batch: _Batch) -> list[Answer]:
+    def _at_once(self, batches: Sequence[_Batch]) -> list[Completion]:
+        def send(batch: _Batch) -> list[Completion]:
             return self.client.generate(batch.prompts, batch.length, batch.rank, may_stop=batch.may_stop)
 
         pool = ThreadPoolExecutor(len(batches))

@@ -88,14 +88,14 @@ class InternalDpFile(Upstream):
     benchmarks: Benchmarks = {}
 
 
-class Metric(Upstream):
+class UpstreamMetric(Upstream):
     name: str
     value: float
 
 
 class LmEvalTask(Upstream):
     name: str
-    metrics: OneOrMany[Metric] = []
+    metrics: OneOrMany[UpstreamMetric] = []
 
 
 class LmEvalFile(Upstream):

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from harness.cards.leases import Lease
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from harness.matrix.case import Case
@@ -58,15 +58,19 @@ def reference_choice(request: pytest.FixtureRequest, server: Server) -> Choice:
 @pytest.fixture
 def oracle(
     server: Server, reference_choice: Choice, measured: dict[str, Any], not_judged: list[str]
-) -> Oracle:
+) -> LogprobComparator:
     """Compares logprobs, within the noise of this model and dtype."""
     found = reference_choice.reference
-    return Oracle.of(server, found.noise if found else None, measured, not_judged)
+    return LogprobComparator.of(server, found.noise if found else None, measured, not_judged)
 
 
 @pytest.fixture
 def reference(
-    request: pytest.FixtureRequest, case: Case, workloads: Workloads, oracle: Oracle, reference_choice: Choice
+    request: pytest.FixtureRequest,
+    case: Case,
+    workloads: Workloads,
+    oracle: LogprobComparator,
+    reference_choice: Choice,
 ) -> Reference:
     """What the model should compute. It never comes from the server under test."""
     run = state(request.config)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.backends.base import Progress
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
@@ -68,7 +68,7 @@ class References:
             )
             return Choice(lost=lost, problem=problem)
 
-    def record(self, workloads: Workloads, oracle: Oracle, case_folder: Path) -> None:
+    def record(self, workloads: Workloads, oracle: LogprobComparator, case_folder: Path) -> None:
         """Measure the server, and leave its figures for `baseline accept`."""
         case = workloads.server.case
         stack = ", ".join(f"{name} {version}" for name, version in self._backend.describe().items())

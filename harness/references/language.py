@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from harness.checks.oracle import Oracle
-from harness.checks.verdict import require
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
+from harness.errors import require
 from harness.references.cache import checkpoint_bytes
 
 _PASSAGE = (
@@ -40,12 +40,12 @@ def measure_surprise(workloads: Workloads) -> Surprise | None:
     twice = client.tokenize(f"{_PASSAGE}\n\n{_PASSAGE}")
     if len(twice) >= workloads.limits.max_model_len:
         return None
-    [logprobs] = client.force([twice], workloads.ranks[0])
+    [logprobs] = client.prompt_logprobs([twice], workloads.ranks[0])
     unit = -math.log(2) * len(_PASSAGE)
     return Surprise(sum(logprobs[: len(once) - 1]) / unit, sum(logprobs[len(once) - 1 :]) / unit)
 
 
-def check_language(workloads: Workloads, oracle: Oracle) -> None:
+def check_language(workloads: Workloads, oracle: LogprobComparator) -> None:
     """Hold the model to plain English, where its only reference comes from the same engine."""
     case = workloads.server.case
     is_tiny = checkpoint_bytes(workloads.server.model_path) < _SMALLEST_TRAINED_BYTES

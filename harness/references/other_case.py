@@ -9,7 +9,7 @@ from harness.accuracy.baselines import output_affecting_options
 from harness.backends.base import Backend, Progress, Site
 from harness.checks import consistency
 from harness.checks.label import check_label
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
@@ -102,9 +102,9 @@ def _is_infrastructure(error: Exception) -> bool:
 
 def _measure(server: Server) -> Reference:
     try:
-        workloads, oracle = Workloads(server), Oracle.of(server, None, {}, [])
+        workloads, oracle = Workloads(server), LogprobComparator.of(server, None, {}, [])
         check_label(workloads)
-        consistency.check_lone_requests(workloads, oracle)
+        consistency.check_single_requests(workloads, oracle)
         consistency.check_load(workloads, oracle)
         consistency.check_long_prompts(workloads, oracle)
         if server.case.parallel.dp > 1:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from harness.accuracy.baselines import PACKAGED, output_affecting_options
 from harness.checks.degenerate import find_excess
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import NOISE_RANGE, LogprobComparator, clamp_noise, noise_range
 from harness.checks.reference import compare_document
-from harness.checks.tolerance import NOISE_RANGE, believed_noise, noise_range
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.references.data import Reference
@@ -76,16 +75,16 @@ def _compare(new: Reference, old_path: Path, limits: tuple[float, float]) -> tup
     if new.tokens[:shared] != old.tokens[:shared]:
         return "the tokenizer changed, so the new reference cannot be compared with the old one", True
     # The old noise sets the tolerance: a broken engine must not choose its own.
-    oracle = Oracle(believed_noise(limits, old.noise), {}, new.reroutes)
-    gap, _ = compare_document(oracle, new.logprobs, old.logprobs)
-    if not gap.within_noise:
-        return f"logprobs differ from the old reference by {gap}", True
+    oracle = LogprobComparator(clamp_noise(limits, old.noise), {}, new.reroutes)
+    diff, _ = compare_document(oracle, new.logprobs, old.logprobs)
+    if not diff.within_noise:
+        return f"logprobs differ from the old reference by {diff}", True
     if excess := find_excess(new.samples, old.samples):
         return f"too many of the new answers are {excess}", True
-    if believed_noise(limits, new.noise) > _NOISE_GROWTH * oracle.noise:
+    if clamp_noise(limits, new.noise) > _NOISE_GROWTH * oracle.noise:
         return f"noise rose from {old.noise:.2g} to {new.noise:.2g}, which would loosen every check", True
     lengths = f"{len(old.tokens)} -> {len(new.tokens)} tokens"
-    return f"{lengths}; logprobs moved within noise, by {gap}", False
+    return f"{lengths}; logprobs moved within noise, by {diff}", False
 
 
 def _offered(case_folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
 from harness.backends.base import Backend, Site
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
@@ -92,9 +92,9 @@ class FakeServer(FakeRoutes, Server):
         self.backup: dict[str, int] = {}
         self.load_weights(self.model_path)
 
-    def check_fixtures(self, noise: float = 1e-4) -> tuple[Workloads, Oracle]:
+    def check_fixtures(self, noise: float = 1e-4) -> tuple[Workloads, LogprobComparator]:
         """Return new `workloads` and `oracle` fixtures for this server."""
-        return Workloads(self), Oracle(noise, {})
+        return Workloads(self), LogprobComparator(noise, {})
 
     def get(self, path: str) -> Any:
         return self.post(path)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.checks.label import check_label, layout_doubts
+from harness.checks.label import check_label, layout_mismatches
 from harness.errors import Findings
 from harness.matrix.parallel import Parallel
 
@@ -23,9 +23,9 @@ def workers(dp, tp, local_experts=None, dtype="bfloat16"):
     ]
 
 
-def doubts(layout, reports):
+def mismatches(layout, reports):
     return "\n".join(
-        layout_doubts(SimpleNamespace(parallel=Parallel.parse(layout), dtype="bfloat16"), reports)
+        layout_mismatches(SimpleNamespace(parallel=Parallel.parse(layout), dtype="bfloat16"), reports)
     )
 
 
@@ -33,7 +33,7 @@ def doubts(layout, reports):
     ("layout", "reports"), [("dp2_tp2", workers(2, 2)), ("dp2_tp2_ep", workers(2, 2, 2))]
 )
 def test_the_right_workers_leave_no_doubt(layout, reports):
-    assert not doubts(layout, reports)
+    assert not mismatches(layout, reports)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_right_workers_leave_no_doubt(layout, reports):
     ],
 )
 def test_other_workers_are_named(layout, reports, words):
-    assert words in doubts(layout, reports)
+    assert words in mismatches(layout, reports)
 
 
 def test_each_mismatch_is_a_finding_of_its_own():
@@ -61,6 +61,6 @@ def test_each_mismatch_is_a_finding_of_its_own():
         log=None,
     )
     with pytest.raises(Findings) as raised:
-        check_label(SimpleNamespace(server=server, lone=[]))
+        check_label(SimpleNamespace(server=server, single_answers=[]))
     endings = [finding.rpartition(": ")[2] for finding in raised.value.findings]
     assert endings == ["expected float16, but it computes in bfloat16", "it replayed none", "found ND"]

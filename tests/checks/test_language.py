@@ -1,6 +1,6 @@
 import pytest
 
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.references.language import check_language
 from tests.checks.toy import ToyServer
@@ -15,12 +15,12 @@ def judge(folder, first, copy, *, tasks=("gsm8k",), size=10**9, context=1024, **
         file.truncate(size)
     server = ToyServer(max_model_len=context)
     server.model_path, server.case.model.tasks, server.case.serve = folder, tasks, serve
-    workloads, oracle = Workloads(server), Oracle(0.02, {})
+    workloads, oracle = Workloads(server), LogprobComparator(0.02, {})
 
-    def force(sequences, rank):
+    def prompt_logprobs(sequences, rank):
         return [[first] * PASSAGE_TOKENS + [copy] * (len(sequences[0]) - 1 - PASSAGE_TOKENS)]
 
-    workloads.client.force = force
+    workloads.client.prompt_logprobs = prompt_logprobs
     check_language(workloads, oracle)
     return oracle.not_judged
 

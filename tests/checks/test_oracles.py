@@ -4,10 +4,9 @@ from unittest.mock import Mock
 import pytest
 
 from harness.checks import consistency
-from harness.checks.client import LONGEST_FORCED_PASS, Answer, Client
-from harness.checks.oracle import Oracle
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient
+from harness.checks.logprobs import LogprobComparator, LogprobDiff, clamp_noise, noise_range
 from harness.checks.reference import check_logprobs, check_samples, measure_noise, measure_reference
-from harness.checks.tolerance import Gap, believed_noise, noise_range
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from tests.checks.toy import ToyServer, toy_case
@@ -23,7 +22,7 @@ def reference_for(**options):
 def test_a_healthy_server_passes_everything(options):
     server = ToyServer(**options)
     for check in (
-        consistency.check_lone_requests,
+        consistency.check_single_requests,
         consistency.check_load,
         consistency.check_draining_batch,
         consistency.check_prefix_cache,
@@ -38,7 +37,7 @@ def test_a_healthy_server_passes_everything(options):
 def test_a_decode_error_is_told_from_a_prefill_error():
     server = ToyServer(error=lambda step: 0.01 * step.decode)
     with pytest.raises(AssertionError, match=r"a lone request differ .* decode steps look wrong"):
-        server.judged_by(consistency.check_lone_requests)
+        server.judged_by(consistency.check_single_requests)
 
 
 def test_a_long_context_is_judged_without_a_large_forced_pass():
@@ -46,7 +45,7 @@ def test_a_long_context_is_judged_without_a_large_forced_pass():
     with pytest.raises(AssertionError, match="agree up to position 2001"):
         server.judged_by(check_logprobs, reference_for(**LONG))
     forced = [prompt for body in server.requests if body.get("echo") for prompt in body["prompt"]]
-    assert max(map(len, forced)) == LONGEST_FORCED_PASS
+    assert max(map(len, forced)) == MAX_PROMPT_LOGPROBS
 
 
 def test_a_decode_error_at_the_context_limit_is_caught():
@@ -103,7 +102,7 @@ def test_a_server_that_drops_its_last_matched_block_still_hits(serve):
     ],
 )
 def test_a_context_too_short_for_a_cache_hit_is_named(block, serve, needed):
-    server, oracle = ToyServer(prefix_caching=True, block_size=block), Oracle(1e-4, {})
+    server, oracle = ToyServer(prefix_caching=True, block_size=block), LogprobComparator(1e-4, {})
     server.case.serve = serve
     consistency.check_prefix_cache(Workloads(server), oracle)
     if needed:
@@ -180,8 +179,8 @@ def test_noise_is_found_where_a_lone_answer_has_none(is_noisy):
     ],
 )
 def test_only_rounded_activations_may_differ_as_healthy_w8a8_does(case, passes):
-    noise = believed_noise(noise_range(case), 0.027)
-    assert Gap.between([0.083] * 1023, [0] * 1023, noise).within_noise == passes
+    noise = clamp_noise(noise_range(case), 0.027)
+    assert LogprobDiff.between([0.083] * 1023, [0] * 1023, noise).within_noise == passes
 
 
 @pytest.mark.parametrize(("character", "kind"), [("!", "looping"), (" ", "empty")])
@@ -195,30 +194,30 @@ def test_nonsense_fails_unless_the_reference_talks_it_too(character, kind):
 
 def test_a_broken_server_cannot_raise_its_own_tolerance():
     case = toy_case("bfloat16")
-    assert [believed_noise(noise_range(case), noise) for noise in (0, 0.05, 3, None)] == [
+    assert [clamp_noise(noise_range(case), noise) for noise in (0, 0.05, 3, None)] == [
         0.02,
         0.05,
         0.12,
         0.12,
     ]
     case.model.noise_ceiling = 0.3
-    assert believed_noise(noise_range(case), 3) == 0.3
+    assert clamp_noise(noise_range(case), 3) == 0.3
 
 
 @pytest.mark.parametrize("odd", [-9.0, float("nan")])
 def test_one_garbage_token_is_not_averaged_away(odd):
-    assert not Gap.between([-1.0] * 999 + [odd], [-1.0] * 1000, 0.03).within_noise
+    assert not LogprobDiff.between([-1.0] * 999 + [odd], [-1.0] * 1000, 0.03).within_noise
 
 
 def stream(*chunks):
     server = Mock(**{"post.return_value": "".join(f"data: {chunk}\n\n" for chunk in chunks)})
-    return Client(server).stream("a", 2, None)
+    return CompletionClient(server).stream("a", 2, None)
 
 
 def test_a_stream_is_joined_and_must_end_properly():
     choice = {"text": "b", "prompt_token_ids": [97], "token_ids": [98], "logprobs": {"token_logprobs": [-1]}}
     piece = json.dumps({"choices": [choice]})
-    assert stream(piece, piece, "[DONE]") == Answer((97,), (98, 98), [-1, -1], "bb", None)
+    assert stream(piece, piece, "[DONE]") == Completion((97,), (98, 98), [-1, -1], "bb", None)
     with pytest.raises(AssertionError, match="did not end with"):
         stream(piece)
     with pytest.raises(AssertionError, match=r"broke off with .*engine died"):
@@ -227,7 +226,7 @@ def test_a_stream_is_joined_and_must_end_properly():
 
 def test_one_rerouted_token_is_forgiven_in_a_mixture_of_experts_alone():
     def passes(differences, reroutes):
-        return Gap.between(differences, [0] * len(differences), 0.02, reroutes).within_noise
+        return LogprobDiff.between(differences, [0] * len(differences), 0.02, reroutes).within_noise
 
     assert passes([0, 0.01, 1], reroutes=True)
     assert not passes([0, 0.01, 1], reroutes=False)

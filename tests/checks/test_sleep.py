@@ -9,8 +9,7 @@ import pytest
 import harness
 from harness.checks import sleep
 from harness.checks.checkpoint import write_changed_copy
-from harness.checks.sleep import check_wake_is_refused
-from harness.checks.waking import check_sleep_cycles
+from harness.checks.sleep import check_sleep_cycles, check_wake_is_refused
 from harness.errors import HarnessError
 from harness.services.errors import RequestFailed
 from harness.testing import FakeServer, make_case

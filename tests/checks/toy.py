@@ -6,7 +6,7 @@ import threading
 import zlib
 from types import SimpleNamespace
 
-from harness.checks.oracle import Oracle
+from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.matrix.parallel import Parallel
 
@@ -41,7 +41,7 @@ class ToyServer:
         self._lock = threading.Lock()
 
     def judged_by(self, check, *more):
-        oracle = Oracle(1e-4, {})
+        oracle = LogprobComparator(1e-4, {})
         check(Workloads(self), oracle, *more)
         return oracle.measured
 

@@ -1,4 +1,4 @@
-"""How far two computations of the same logprobs may differ.
+"""Compares two computations of the same logprobs, within the noise of the model and dtype.
 
 Noise is the mean absolute difference between two right computations. Means are compared because
 the largest difference is spiky on healthy MoE models, and signed differences cancel.
@@ -7,10 +7,14 @@ the largest difference is spiky on healthy MoE models, and signed differences ca
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
+from harness.checks.client import Completion, CompletionClient, Rank
+from harness.errors import require
 from harness.matrix.case import Case
+from harness.services.server import Server
 
 # By dtype: the least and the most noise that is believed. The floor is for kernels that repeat
 # themselves bit for bit, and the ceiling keeps a broken server from calibrating itself green.
@@ -31,7 +35,7 @@ _REROUTED_TOKEN = 3.0
 
 
 @dataclass(frozen=True)
-class Gap:
+class LogprobDiff:
     tokens: int
     mean: float
     largest: float
@@ -41,7 +45,7 @@ class Gap:
     @classmethod
     def between(
         cls, seen: Sequence[float], expected: Sequence[float], noise: float, reroutes: bool = False
-    ) -> "Gap":
+    ) -> "LogprobDiff":
         differences = [abs(one - other) for one, other in zip(seen, expected, strict=True)]
         count, largest, token_tolerance = len(differences), max(differences), noise * _SINGLE_TOKEN_FACTOR
         if reroutes and count > 1:
@@ -81,7 +85,56 @@ def noise_range(case: Case, precision: str | None = None) -> tuple[float, float]
     return floor, case.model.noise_ceiling or ceiling
 
 
-def believed_noise(limits: tuple[float, float], measured: float | None) -> float:
+def clamp_noise(limits: tuple[float, float], measured: float | None) -> float:
     """Return the measured noise kept within its limits, or the ceiling if nothing was measured."""
     floor, ceiling = limits
     return ceiling if measured is None else min(ceiling, max(measured, floor))
+
+
+@dataclass(frozen=True)
+class LogprobComparator:
+    noise: float
+    measured: dict[str, Any]  # goes into the check's record
+    reroutes: bool = False  # a mixture of experts in half precision or less
+    not_judged: list[str] = field(default_factory=list)  # goes into the verdict
+
+    @classmethod
+    def of(
+        cls, server: Server, noise: float | None, measured: dict[str, Any], not_judged: list[str]
+    ) -> "LogprobComparator":
+        """Return the server's oracle. ``noise`` is what the reference measured, if there is one."""
+        has_experts = any(worker["experts"] for worker in server.workers or server.evidence())
+        precision = server.backend.precision(server.case)
+        rounds = precision != "float32" or rounds_activations(server.case)
+        believed = clamp_noise(noise_range(server.case, precision), noise)
+        return cls(believed, measured, has_experts and rounds, not_judged)
+
+    def diff(self, seen: Sequence[float], expected: Sequence[float]) -> LogprobDiff:
+        return LogprobDiff.between(seen, expected, self.noise, self.reroutes)
+
+    def require_close(self, diff: LogprobDiff, subject: str, against: str, advice: str) -> None:
+        self.measured[subject] = diff.record()
+        require(diff.within_noise, f"Logprobs of {subject} differ from {against} by {diff}. {advice}")
+
+    def require_consistent(
+        self, client: CompletionClient, answers: Sequence[Completion], subject: str, advice: str
+    ) -> None:
+        """Generated tokens must score the same when they are sent back as a prompt. Needs no reference."""
+        for rank in dict.fromkeys(answer.rank for answer in answers):
+            own = [answer for answer in answers if answer.rank == rank]
+            client.prefetch_logprobs([answer.sequence for answer in own], rank)
+            forced = [client.rescore(answer) for answer in own]
+            seen = [answer.logprobs for answer in own]
+            diff = self.diff(_joined(seen), _joined(forced))
+            first_tokens = self.diff([one[0] for one in seen], [one[0] for one in forced])
+            where = "The first token agrees, so decode steps look wrong. " * first_tokens.within_noise
+            against = "a teacher-forced pass over the same tokens"
+            self.require_close(diff, subject + on_rank(rank), against, where + advice)
+
+
+def on_rank(rank: Rank) -> str:
+    return "" if rank is None else f" on DP rank {rank}"
+
+
+def _joined(lists: Sequence[Sequence[float]]) -> list[float]:
+    return [value for values in lists for value in values]
