@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import psutil
 import pytest
 
-from harness.backends.base import Backend, Site
+from harness.engines.engine import Engine
+from harness.engines.launch import LaunchContext
 from harness.matrix.case import Case
 from harness.plugin.state import case_of, check_name
 from harness.services.server import Server
@@ -95,15 +96,15 @@ def _watch_cards(server: Server) -> None:
 class StrikingStarter(Starter):
     latest: Server | None = None
 
-    def spawn(self, case: Case, site: Site, lease_fds: Sequence[int], folder: Path) -> Server:
+    def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
         server = StrikingStarter.latest = super().spawn(case, site, lease_fds, folder)
         _watch_cards(server)
         _strike("starting", case, server)
         return server
 
 
-def pytest_matrix_starter(backend: Backend) -> Starter:
-    return StrikingStarter(backend)
+def pytest_matrix_starter(engine: Engine) -> Starter:
+    return StrikingStarter(engine)
 
 
 def pytest_collection(session: pytest.Session) -> None:

@@ -16,12 +16,12 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.stock import stock_command
-from harness.backends.base import Options
-from harness.backends.detect import open_backend
+from harness.engines.detect import open_engine
 from harness.files import SHIPPED
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.results.record import load_run
 from harness.services.client import Client
 from harness.services.starter import Starter
@@ -98,13 +98,13 @@ def _split(phases: Counter[str]) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    backend = open_backend(Options("cpu", cold=True))
-    cases = Planner([read_matrix(MATRIX)], backend, None).plan("pr").cases
+    engine = open_engine(Options("cpu", cold=True))
+    cases = Planner([read_matrix(MATRIX)], engine, None).plan("pr").cases
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _pytest(folder / "warm-up", f"--case={cases[-2].id}")
         ours = {way: our_way(way, folder / way) for way in OUR_WAYS}
-        usual = usual_way(Starter(backend), cases, folder / "usual")
+        usual = usual_way(Starter(engine), cases, folder / "usual")
     for way, seconds in ours.items():
         print(f"{way}: {usual / seconds:.2f} times sooner")
 

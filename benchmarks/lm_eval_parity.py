@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks.stock import DEADLINE_SECONDS, stock_command
 from harness.accuracy.evaluator import AccuracyEvaluator
 from harness.accuracy.score import Score
-from harness.backends.base import Progress
 from harness.services.server import Server
+from harness.terminal import Progress
 
 
 def _lines(file: Path) -> list[dict[str, Any]]:

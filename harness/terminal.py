@@ -2,6 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
+
+# Shows the user one line about work under way.
+Progress = Callable[[str], None]
 
 _NOT_PLAIN = re.compile(r"[^\t\n -~]")
 # Controls, invisible formatting (such as a change of direction), lone surrogates and line separators.

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.faults.catalog import FAULTS, PLAIN_ROPE, Fault, control_settings, settings
-from harness.backends.base import Options
-from harness.backends.detect import open_backend
-from harness.backends.generated import generated_model
+from harness.engines.detect import open_engine
+from harness.models.generated import generated_model
+from harness.platforms.platform import Options
 from harness.results.record import CaseResult, load_run
 
 _HERE = Path(__file__).parent
@@ -87,7 +87,7 @@ def _control(model: str) -> str:
 
 
 def _plain_rope_model(folder: Path) -> dict[str, str]:
-    original = generated_model("deepseek_v2", open_backend(Options("cpu")).engine_python, print)
+    original = generated_model("deepseek_v2", open_engine(Options("cpu")).python, print)
     (copy := folder / PLAIN_ROPE).mkdir()
     config = json.loads((original / "config.json").read_text())
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0}

@@ -26,7 +26,7 @@ def test_usual_answers(server: Server, measured: dict[str, Any]) -> None:
 def test_usual_answers_after_waking(server: Server, measured: dict[str, Any]) -> None:
     server.post(f"/sleep?level={server.case.sleep}")
     server.post("/wake_up?tags=weights")
-    for call in server.backend.reload_calls(server.case, server.model_path) if server.case.sleep == 2 else ():
+    for call in server.engine.reload_calls(server.case, server.model_path) if server.case.sleep == 2 else ():
         server.post("/collective_rpc", call)
     server.post("/wake_up?tags=kv_cache")
     test_usual_answers(server, measured)

@@ -14,13 +14,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
-from harness.backends.cpu.install import installed_python
-from harness.backends.downloads import fetch_weights
 from harness.checks import text
 from harness.checks.logprobs import QUANTIZED_NOISE_RANGE, LogprobComparator, clamp_noise
 from harness.checks.reference import compare_document, measure_noise
-from harness.checks.workloads import Limits, Workloads
+from harness.checks.workloads import Workloads
+from harness.engines.cpu.install import installed_python
+from harness.engines.evidence import Limits
 from harness.matrix.parallel import Parallel
+from harness.models.download import fetch_weights
 from harness.references.language import measure_surprise
 from harness.services.server import Server
 
@@ -49,7 +50,14 @@ class SimulatedServer:
         self.call("arrange", ranks, misread)
         self._prompt_logprobs.clear()
         workloads = Workloads(cast(Server, self), document)
-        workloads.limits = Limits(_CONTEXT, 16, _CONTEXT, 128, False, ())
+        workloads.limits = Limits(
+            max_model_len=_CONTEXT,
+            max_num_seqs=16,
+            max_num_batched_tokens=_CONTEXT,
+            block_size=128,
+            prefix_caching=False,
+            capture_sizes=[],
+        )
         return workloads
 
     def post(self, path: str, body: dict[str, Any], rank: int | None = None) -> Any:

@@ -23,11 +23,11 @@ from harness.accuracy.gate import shuffled
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable
 from harness.accuracy.plan import AccuracyConfig, TaskPlan, plan_task, select_tasks, stale_baseline_error
 from harness.accuracy.score import Against, Score
-from harness.backends.base import Progress
 from harness.errors import Findings, HarnessError
 from harness.files import write_atomically
 from harness.services.errors import ServerFault
 from harness.services.server import Server
+from harness.terminal import Progress
 
 _REPORT_SECONDS = 10
 _PROMPT_SHOWN = 200  # characters, from its end

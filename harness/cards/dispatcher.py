@@ -9,11 +9,12 @@ from collections.abc import Mapping
 
 import psutil
 
-from harness.backends.base import Backend, Progress
 from harness.cards.host import UNHEALTHY, Host, Obstacle
 from harness.cards.leases import Claim, Lease, LockFolder
 from harness.cards.packing import Group, Job, Slot, aligned_groups, next_start
 from harness.errors import HarnessError
+from harness.platforms.platform import Platform
+from harness.terminal import Progress
 
 POLL_SECONDS = 0.1
 DEFAULT_WAIT_SECONDS = 3600
@@ -22,10 +23,10 @@ DEFAULT_WAIT_SECONDS = 3600
 class Dispatcher:
     """Every case gets its cards here: in a serial run by `wait_for`, and under xdist by `poll`."""
 
-    def __init__(self, backend: Backend, limit: int | None, progress: Progress) -> None:
+    def __init__(self, platform: Platform, limit: int | None, progress: Progress) -> None:
         self.queue: list[Job] = []  # in order of priority
         self._locks = LockFolder()
-        self.host = Host(backend, self._locks)
+        self.host = Host(platform, self._locks)
         self.capacity = min(len(self.host.cards), limit or len(self.host.cards))
         self._progress = progress
         self._patience = _patience()

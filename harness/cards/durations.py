@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
-from harness.backends.base import Backend
+from harness.engines.engine import Engine
 from harness.files import cache_folder, write_atomically
 from harness.matrix.case import Case
 
@@ -15,13 +15,15 @@ _SECONDS_BY_ID = TypeAdapter(dict[str, NonNegativeFloat])
 class Durations:
     """They only order and price the work, so a cache that cannot be read or written is no error."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._path = cache_folder() / "durations" / f"{backend.name}-{backend.chip or 'any'}.json"
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._path = (
+            cache_folder() / "durations" / f"{engine.platform.name}-{engine.platform.chip or 'any'}.json"
+        )
         self.recorded = self._read()
 
     def seconds(self, case: Case) -> float:
-        return self.recorded.get(case.id) or self._backend.estimate_seconds(case)
+        return self.recorded.get(case.id) or self._engine.estimate_seconds(case)
 
     def record(self, seconds_by_id: Mapping[str, float]) -> None:
         self.recorded = self._read() | dict(seconds_by_id)

@@ -4,9 +4,9 @@ import math
 import time
 from typing import NamedTuple
 
-from harness.backends.base import Backend, Card
 from harness.cards.leases import LockFolder
 from harness.errors import HarnessError
+from harness.platforms.platform import Card, Platform
 
 REREAD_SECONDS = 5.0  # each reading runs npu-smi
 SETTLE_SECONDS = 60.0  # for the driver to free the memory of processes that have gone
@@ -21,10 +21,10 @@ UNHEALTHY = Obstacle("unhealthy", math.inf)
 
 
 class Host:
-    def __init__(self, backend: Backend, locks: LockFolder) -> None:
-        self._backend = backend
+    def __init__(self, platform: Platform, locks: LockFolder) -> None:
+        self._platform = platform
         self._locks = locks
-        self.cards = {card.id: card for card in sorted(backend.cards(), key=lambda card: card.id)}
+        self.cards = {card.id: card for card in sorted(platform.cards(), key=lambda card: card.id)}
         self._read_at = time.monotonic()
         self._unreadable = ""
         self._leased_at = dict.fromkeys(self.cards, -math.inf)
@@ -53,7 +53,7 @@ class Host:
 
     def _reread(self) -> None:
         try:
-            self.cards |= {card.id: card for card in self._backend.cards() if card.id in self.cards}
+            self.cards |= {card.id: card for card in self._platform.cards() if card.id in self.cards}
             self._unreadable = ""
         except HarnessError as error:  # npu-smi can fail for a moment while a device is being opened
             self._unreadable = str(error)

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.backends.base import Card
 from harness.errors import HarnessError
+from harness.platforms.platform import Card
 
 # Not under TMPDIR, which differs between users.
 DEFAULT_FOLDER = "/tmp/npu-matrix-locks"

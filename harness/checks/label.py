@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from harness.backends.base import Evidence, worker_name
 from harness.checks.workloads import Workloads
+from harness.engines.evidence import Evidence
 from harness.errors import Findings
 from harness.matrix.case import Case
 
@@ -12,10 +12,10 @@ from harness.matrix.case import Case
 def check_label(workloads: Workloads) -> None:
     server = workloads.server
     _ = workloads.single_answers  # a graph is only proven by a decode step that replays it
-    workers = server.evidence()
+    workers = server.read_evidence()
     mismatches = [
         *layout_mismatches(server.case, workers),
-        *server.backend.disprove(server.case, workers, server.log),
+        *server.engine.verify(server.case, workers),
     ]
     if mismatches:
         raise Findings([f"The server is not what its label says: {mismatch}" for mismatch in mismatches])
@@ -24,25 +24,27 @@ def check_label(workloads: Workloads) -> None:
 def layout_mismatches(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
     parallel = case.parallel
     expected = list(product(range(parallel.dp), range(parallel.pp), range(parallel.tp)))
-    seen = sorted((worker["dp_rank"], worker["pp"]["rank"], worker["tp"]["rank"]) for worker in workers)
+    seen = sorted((worker.dp_rank, worker.pp.rank, worker.tp.rank) for worker in workers)
     if seen != expected:
         yield f"expected {len(expected)} workers, but {len(seen)} reported, with (DP, PP, TP) ranks {seen}"
-    if parallel.ep and not any(worker["experts"] for worker in workers):
+    if parallel.ep and not any(worker.experts for worker in workers):
         yield "expected experts split between workers, but no worker has any"
     for worker in workers:
-        yield from (f"{worker_name(worker)}: {mismatch}" for mismatch in _worker_mismatches(case, worker))
+        yield from (f"{worker.name}: {mismatch}" for mismatch in _worker_mismatches(case, worker))
 
 
 def _worker_mismatches(case: Case, worker: Evidence) -> Iterator[str]:
-    parallel, experts = case.parallel, worker["experts"]
+    parallel, experts = case.parallel, worker.experts
     # The DP ranks of a dense model may be separate engines, which form no group.
-    sizes = {"tp": parallel.tp, "pp": parallel.pp, **({"dp": parallel.dp} if experts else {})}
-    for kind, size in sizes.items():
-        if worker[kind]["size"] != size:
-            yield f"expected a {kind.upper()} group of {size}, but it is in one of {worker[kind]['size']}"
-    if worker["dtype"] != case.dtype:
-        yield f"expected {case.dtype}, but it computes in {worker['dtype']}"
+    groups = [("TP", worker.tp, parallel.tp), ("PP", worker.pp, parallel.pp)]
+    if experts:
+        groups.append(("DP", worker.dp, parallel.dp))
+    for kind, group, size in groups:
+        if group.size != size:
+            yield f"expected a {kind} group of {size}, but it is in one of {group.size}"
+    if worker.dtype != case.dtype:
+        yield f"expected {case.dtype}, but it computes in {worker.dtype}"
     split = parallel.ep and parallel.dp * parallel.tp > 1
-    if experts and (experts["local"] < experts["total"]) != split:
-        held = f"{experts['local']} of {experts['total']} experts"
+    if experts and (experts.local < experts.total) != split:
+        held = f"{experts.local} of {experts.total} experts"
         yield f"expected EP {'on' if split else 'off'}, but it holds {held}"

@@ -103,8 +103,8 @@ class LogprobComparator:
         cls, server: Server, noise: float | None, measured: dict[str, Any], not_judged: list[str]
     ) -> "LogprobComparator":
         """Return the server's oracle. ``noise`` is what the reference measured, if there is one."""
-        has_experts = any(worker["experts"] for worker in server.workers or server.evidence())
-        precision = server.backend.precision(server.case)
+        has_experts = any(worker.experts for worker in server.workers or server.read_evidence())
+        precision = server.engine.precision(server.case)
         rounds = precision != "float32" or rounds_activations(server.case)
         believed = clamp_noise(noise_range(server.case, precision), noise)
         return cls(believed, measured, has_experts and rounds, not_judged)

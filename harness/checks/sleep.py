@@ -10,11 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from harness.backends.base import worker_name
 from harness.checks.checkpoint import write_changed_copy
 from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient
 from harness.checks.logprobs import LogprobComparator, on_rank
 from harness.checks.workloads import Workloads
+from harness.engines.evidence import worker_name
 from harness.errors import HarnessError, require
 from harness.services.errors import RequestFailed, ServerFault
 from harness.services.server import Server
@@ -37,7 +37,7 @@ def check_sleep_cycles(workloads: Workloads, oracle: LogprobComparator) -> None:
     cycles.require_unchanged(reload)
     if case.sleep == 1:  # a fault may show only in the second waking, and a reload would hide it
         cycles.require_unchanged(None)
-    if server.site.node or not server.backend.reload_calls(case, server.model_path):
+    if server.site.node or not server.engine.reload_calls(case, server.model_path):
         why = "other hosts cannot read the copy" if server.site.node else "this release cannot reload them"
         oracle.not_judged.append(f"changed weights: {why}")
         cycles.require_unchanged(reload)
@@ -115,7 +115,7 @@ class Sleeper:
         """Sleep and wake as an RL framework does, loading ``weights`` if given. Return the cycle's number."""
         self._cycles += 1
         server = self._server
-        by_memory = server.backend.sleep_frees_memory
+        by_memory = server.engine.platform.sleep_frees_memory
         awake = self._checksums()
         _sleep(server)
         require(server.get("/is_sleeping")["is_sleeping"], "/sleep succeeded, yet /is_sleeping says false.")
@@ -126,7 +126,7 @@ class Sleeper:
         if weights:
             if self._level == 1:
                 self._require_restored(awake)
-            for call in server.backend.reload_calls(server.case, weights):
+            for call in server.engine.reload_calls(server.case, weights):
                 server.post("/collective_rpc", call)
         server.post("/wake_up?tags=kv_cache")
         require(
@@ -210,7 +210,7 @@ class Sleeper:
 
 
 def check_wake_is_refused(server: Server) -> None:
-    expected = server.backend.wake_refusal
+    expected = server.engine.wake_refusal
     _sleep(server)
     try:
         server.post("/wake_up")

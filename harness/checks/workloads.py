@@ -11,6 +11,7 @@ from functools import cached_property
 
 from harness.checks import text
 from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens
+from harness.engines.evidence import Limits
 from harness.services.server import Server
 
 ANSWER_TOKENS = 6
@@ -23,16 +24,6 @@ SINGLE_PROMPT = "The capital of France is"
 
 _UNCAPTURED_BATCH = 4  # how large a draining batch starts where no graph is captured
 _ARRIVAL_SECONDS = 0.06  # within which requests that were sent together reach the engine
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    block_size: int
-    prefix_caching: bool
-    capture_sizes: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -50,12 +41,12 @@ class Workloads:
         self.client = CompletionClient(server)
         self._known_tokens = tuple(known_tokens)
         dp = server.case.parallel.dp
-        self.pinned = dp > 1 and server.backend.honours_rank_pin
+        self.pinned = dp > 1 and server.engine.honours_rank_pin
         self.ranks: list[Rank] = [rank if self.pinned else None for rank in range(dp)]
 
     @cached_property
     def limits(self) -> Limits:
-        return Limits(**(self.server.workers or self.server.evidence())[0]["limits"])
+        return (self.server.workers or self.server.read_evidence())[0].limits
 
     @cached_property
     def document(self) -> Tokens:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from harness.backends.base import EMULATED
 from harness.ci.shards import Shard
 from harness.diagnose.triage import Cause
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.planning.planner import Plan
+from harness.platforms.platform import EMULATED
 from harness.results.blank import blank_run
 from harness.results.merged import target_of
 from harness.results.record import CaseResult, Run, load_run

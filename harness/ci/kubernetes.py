@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import jinja2
 
-from harness.backends.base import Progress
 from harness.ci.pools import Cluster, Pool
 from harness.errors import HarnessError
+from harness.terminal import Progress
 
 _KIND = "leaderworkersets.leaderworkerset.x-k8s.io"
 _CALL_SECONDS = 600

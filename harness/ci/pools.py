@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, 
 
 from harness.documents import Lowered, OneOrMany, Schema, read_document, typed
 from harness.errors import HarnessError
+from harness.matrix.case import Backend
 from harness.matrix.settings import Soc
 
 # Apart from the image's pinned stack, and last on PATH so that the image's own programs stay first.
@@ -41,7 +42,7 @@ def _version(text: str) -> str:
 
 class Pool(Schema):
     label: str = Field(description="For `runs-on`. With a cluster: a runner that has kubectl.")
-    backend: Annotated[Literal["ascend", "cpu"], Lowered] = "ascend"
+    backend: Annotated[Backend, Lowered] = "ascend"
     soc: Annotated[Soc, Lowered] | None = None
     cards: int = Field(gt=0, description="On each host.")
     image: str = Field("", description="Has the engine. With {release} in it, a run may choose another.")

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from harness.backends.base import Backend, Options
-from harness.backends.detect import open_backend
-from harness.backends.node import node_count
 from harness.ci.pools import Pool
+from harness.engines.detect import open_engine
+from harness.engines.engine import Engine
+from harness.engines.launch import node_count
 from harness.errors import HarnessError
 from harness.matrix.case import Case, Matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.results.merged import grouped
 from harness.results.record import Run
 from harness.results.verdict import full_durations
@@ -38,16 +39,16 @@ def split(
     planners: dict[str, Planner] = {}
     cases: dict[str, list[Case]] = {name: [] for name in pools}
     too_wide: list[Case] = []
-    for backend, names in _targets(pools):
+    for engine, names in _targets(pools):
         most = max(_most_cards(pools[name]) for name in names)
-        planner = Planner(matrices, backend, most)
+        planner = Planner(matrices, engine, most)
         planners |= dict.fromkeys(names, planner)
         names.sort(key=lambda name: (pools[name].cards, name))
         for case in select(planner):
             home = next((name for name in names if _fits(case, pools[name])), None)
             (cases[home] if home else too_wide).append(case)
         wider = [m for m in matrices if any(v.parsed.cards > most for v in m.axes.get("parallel", ()))]
-        unlimited = select(Planner(wider, backend, None))
+        unlimited = select(Planner(wider, engine, None))
         too_wide += [case for case in unlimited if not any(_fits(case, pools[name]) for name in names)]
     for case in too_wide:
         if not any(_fits(case, pools[name]) and planners[name].vary(case, {}) for name in pools):
@@ -68,7 +69,7 @@ def split(
 
 def refuse_unserved(matrices: Sequence[Matrix], pools: Mapping[str, Pool]) -> None:
     """A matrix for a chip or release that no pool has would otherwise drop out of every run."""
-    planners = [Planner(matrices, backend, None) for backend, _ in _targets(pools)]
+    planners = [Planner(matrices, engine, None) for engine, _ in _targets(pools)]
     for matrix in planners[0].spaces:
         if not any(planner.spaces[matrix].simplest({}, or_refused=True) for planner in planners):
             raise HarnessError(
@@ -76,12 +77,12 @@ def refuse_unserved(matrices: Sequence[Matrix], pools: Mapping[str, Pool]) -> No
             )
 
 
-def _targets(pools: Mapping[str, Pool]) -> list[tuple[Backend, list[str]]]:
+def _targets(pools: Mapping[str, Pool]) -> list[tuple[Engine, list[str]]]:
     """Each chip and release, with the names of its pools."""
     targets = grouped(pools, lambda name: (pools[name].backend, pools[name].soc, pools[name].release))
     return [
-        (open_backend(Options(backend, release=release, soc=soc, planning_only=True)), names)
-        for (backend, soc, release), names in targets.items()
+        (open_engine(Options(engine, release=release, soc=soc, planning_only=True)), names)
+        for (engine, soc, release), names in targets.items()
     ]
 
 
@@ -99,9 +100,9 @@ def _durations(cases: Sequence[Case], planner: Planner, earlier: Sequence[Run]) 
     """Return each case's seconds in an earlier run on this chip, or else an estimate."""
     recorded: dict[str, float] = {}
     for run in earlier:
-        if run.soc == planner.backend.chip:
+        if run.soc == planner.engine.platform.chip:
             recorded |= full_durations(run)
-    return {case: recorded.get(case.id) or planner.backend.estimate_seconds(case) for case in cases}
+    return {case: recorded.get(case.id) or planner.engine.estimate_seconds(case) for case in cases}
 
 
 def _span(cases: Sequence[Case], pool: Pool, seconds: Mapping[Case, float]) -> float:

@@ -8,14 +8,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from harness.backends.ascend import doctor as ascend
-from harness.backends.base import Card, Options
-from harness.backends.cpu.backend import CpuBackend
-from harness.backends.detect import backend_name
-from harness.backends.diagnosis import Diagnosis
 from harness.cards.leases import LockFolder
+from harness.engines.detect import diagnose
 from harness.files import cache_folder
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
+from harness.planning.options import ENGINE_OPTIONS, declare, engine_options
+from harness.platforms.platform import Card, Diagnosis
 from harness.terminal import printable
 
 
@@ -25,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = backend_options(arguments)
-    examine = ascend.examine if backend_name(options) == "ascend" else _examine_cpu
-    diagnosis = examine(options)
+    diagnosis = diagnose(engine_options(arguments))
     _examine_folders(diagnosis)
     if arguments.json:
         print(json.dumps(asdict(diagnosis), indent=2))
@@ -59,22 +54,6 @@ def _write_error(folder: Path) -> str | None:
     except OSError as error:
         return error.strerror
     return None
-
-
-def _examine_cpu(options: Options) -> Diagnosis:
-    backend = CpuBackend(options)
-    diagnosis = Diagnosis("cpu", devices=backend.cards(), graphs=["eager", "compile"], max_sleep_level=0)
-    if not options.backend:
-        diagnosis.notes.append(
-            "No npu-smi, /dev/davinci* or vllm-ascend was found, so runs use the CPU. "
-            "If this host has NPUs, `npu-matrix doctor --backend ascend` says what is missing."
-        )
-    diagnosis.notes.append("Stock vLLM cannot sleep on a CPU. The harness's own worker adds both levels.")
-    with diagnosis.catch_problem():
-        backend.prepare(lambda _: None)
-        diagnosis.python = str(backend.engine_python)
-        diagnosis.versions = {**backend.describe()}
-    return diagnosis
 
 
 def _lines(diagnosis: Diagnosis) -> Iterator[str]:

@@ -9,7 +9,7 @@ from harness.errors import counted
 from harness.lint.files import LintReport, lint_project
 from harness.lint.finding import Finding
 from harness.matrix.loading import matrix_files
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
+from harness.planning.options import ENGINE_OPTIONS, declare, engine_options
 from harness.terminal import printable
 
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     files = matrix_files([*arguments.paths, *(arguments.matrix or [])])
-    report = lint_project(files, backend_options(arguments, planning_only=True), arguments.baselines)
+    report = lint_project(files, engine_options(arguments, planning_only=True), arguments.baselines)
     if arguments.json:
         findings = [_as_json(finding) for finding in report.findings]
         print(json.dumps({"engines": report.engines, "findings": findings, "notes": report.notes}, indent=2))

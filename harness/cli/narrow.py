@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.detect import open_backend
 from harness.cli.run import run_pytest
 from harness.diagnose.narrow import Answer, Narrowing, answer
+from harness.engines.detect import open_engine
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
+from harness.planning.options import ENGINE_OPTIONS, declare, engine_options, to_argv
 from harness.planning.planner import Planner
 from harness.results.record import CaseResult, load_run
 from harness.results.verdict import bad_checks, case_verdict
@@ -83,8 +83,8 @@ def _answer_for_bisect(arguments: argparse.Namespace) -> Answer:
 
 
 def _narrow(arguments: argparse.Namespace, launches: "_Launches") -> int:
-    backend = open_backend(backend_options(arguments))
-    planner = Planner(load_matrices(arguments.matrix), backend, arguments.cards)
+    engine = open_engine(engine_options(arguments))
+    planner = Planner(load_matrices(arguments.matrix), engine, arguments.cards)
     original = planner.case(arguments.id)
     first = launches.run(original.id)
     state = case_verdict(first).state

@@ -8,16 +8,16 @@ import time
 import uuid
 from pathlib import Path
 
-from harness.backends.base import Options
-from harness.backends.detect import open_backend
-from harness.backends.node import node_count
 from harness.ci.kubernetes import ClusterJob, Pods, manifest, run_job
 from harness.ci.pools import DEFAULT_FILE, Cluster, Pool, read_pools
 from harness.cli.run import run_pytest
+from harness.engines.detect import open_engine
+from harness.engines.launch import node_count
 from harness.errors import HarnessError, suggestion
 from harness.matrix.loading import load_matrices
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare, to_argv
+from harness.planning.options import ENGINE_OPTIONS, declare, engine_options, to_argv
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.services.multinode.follower import Follower
 from harness.services.multinode.member import Member
 from harness.terminal import printable
@@ -61,15 +61,15 @@ def _join(arguments: argparse.Namespace) -> int:
         words = ["-p", "harness.plugin.nodes", "-n0", "-o", "matrix_command=npu-matrix nodes join"]
         words += to_argv(arguments, "--case", "--port", "--wait", *_JOIN_OPTIONS)
         return run_pytest([*words, "-k", arguments.k or ""])
-    planner = Planner(load_matrices(arguments.matrix), open_backend(backend_options(arguments)), None)
+    planner = Planner(load_matrices(arguments.matrix), open_engine(engine_options(arguments)), None)
     Follower(member, planner, _progress).follow(planner.case(arguments.case), arguments.cards)
     return 0
 
 
 def _run(arguments: argparse.Namespace) -> int:
     pool, cluster = _pool(arguments, arguments.release)
-    backend = open_backend(Options(pool.backend, release=pool.release, soc=pool.soc, planning_only=True))
-    case = Planner(load_matrices(arguments.matrix), backend, None).case(arguments.case)
+    engine = open_engine(Options(pool.backend, release=pool.release, soc=pool.soc, planning_only=True))
+    case = Planner(load_matrices(arguments.matrix), engine, None).case(arguments.case)
     hosts = node_count(case.parallel, pool.cards)
     if hosts > cluster.hosts:
         raise HarnessError(

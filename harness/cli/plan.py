@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from harness.backends.base import Backend, Site
-from harness.backends.detect import open_backend
 from harness.cards.durations import Durations
+from harness.engines.detect import open_engine
+from harness.engines.engine import Engine
+from harness.engines.launch import LaunchContext
 from harness.errors import HarnessError, counted
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
-from harness.planning.options import ENGINE_OPTIONS, backend_options, declare
+from harness.planning.options import ENGINE_OPTIONS, declare, engine_options
 from harness.planning.planner import Plan, Planner
 from harness.secrets import redact, redact_argv
 from harness.terminal import printable
@@ -25,31 +26,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     matrices = load_matrices(arguments.matrix)
-    options = backend_options(arguments, planning_only=True)
+    options = engine_options(arguments, planning_only=True)
     if not options.backend and len(backends := {matrix.backend for matrix in matrices}) == 1:
         options = replace(options, backend=backends.pop())
-    backend = open_backend(options)
-    planner = Planner(matrices, backend, arguments.cards)
+    engine = open_engine(options)
+    planner = Planner(matrices, engine, arguments.cards)
     if not planner.spaces:
-        raise HarnessError(f"none of the matrices is for the {backend.name} backend.")
+        raise HarnessError(f"none of the matrices is for the {engine.platform.name} backend.")
     plan = planner.plan(arguments.tier, arguments.case)
-    seconds = [*map(Durations(backend).seconds, plan.cases)]
+    seconds = [*map(Durations(engine).seconds, plan.cases)]
     hours = sum(case.cards * each for case, each in zip(plan.cases, seconds, strict=True)) / 3600
     if arguments.json:
-        cases = [_as_json(case, each, backend) for case, each in zip(plan.cases, seconds, strict=True)]
+        cases = [_as_json(case, each, engine) for case, each in zip(plan.cases, seconds, strict=True)]
         left_out = [asdict(omission) for omission in plan.left_out]
-        about = {"backend": backend.name, "tier": arguments.tier, "stack": backend.describe()}
+        about = {"backend": engine.platform.name, "tier": arguments.tier, "stack": engine.describe()}
         print(json.dumps({**about, "card_hours": round(hours, 3), "cases": cases, "left_out": left_out}))
     else:
-        stack = ", ".join(f"{name} {value}" for name, value in backend.describe().items())
-        print(printable(f"The {arguments.tier} tier on the {backend.name} backend ({stack})\n"))
+        stack = ", ".join(f"{name} {value}" for name, value in engine.describe().items())
+        print(printable(f"The {arguments.tier} tier on the {engine.platform.name} backend ({stack})\n"))
         print(printable(_as_table(plan, seconds)))
         print(f"\n{counted(len(plan.cases), 'case')}, about {hours:.2f} card-hours")
     return 0
 
 
-def _as_json(case: Case, seconds: float, backend: Backend) -> dict[str, Any]:
-    launch = backend.launch(case, Site.example(case))
+def _as_json(case: Case, seconds: float, engine: Engine) -> dict[str, Any]:
+    launch = engine.launch(case, LaunchContext.example(case))
     return {
         "id": case.id,
         "cards": case.cards,

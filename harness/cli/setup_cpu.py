@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from harness.backends.cpu import install
+from harness.engines.cpu import install
 from harness.errors import HarnessError
 from harness.lint.settings.linter import lint_vllm
 

@@ -4,10 +4,10 @@ import argparse
 import json
 import sys
 
-from harness.backends.base import Options
-from harness.backends.emulated.backend import EmulatedBackend
-from harness.backends.emulated.install import Emulator
+from harness.engines.detect import open_engine
+from harness.engines.emulated.install import Emulator
 from harness.errors import HarnessError
+from harness.platforms.platform import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         Emulator(arguments.release).install(lambda line: print(line, file=sys.stderr))
-        backend = EmulatedBackend(Options(release=arguments.release, planning_only=True, emulate=True))
+        engine = open_engine(Options(release=arguments.release, planning_only=True, emulate=True))
     except OSError as error:
         raise HarnessError(f"{error}. NPU_MATRIX_CACHE names another folder to install in.") from None
-    versions = backend.describe()
+    versions = engine.describe()
     if arguments.json:
-        print(json.dumps({"python": str(backend.engine_python), "versions": versions}))
+        print(json.dumps({"python": str(engine.python), "versions": versions}))
     else:
         stack = f"vllm-ascend {versions['vllm-ascend']}, vLLM {versions['vllm']}, torch {versions['torch']}"
-        print(f"The emulator is ready: {stack}, at {backend.engine_python}")
+        print(f"The emulator is ready: {stack}, at {engine.python}")
     return 0

@@ -110,9 +110,14 @@ class _Collector:
 
 def _collected(planner: Planner, cases: list[Case], options: list[str]) -> dict[str, list[str]]:
     """Return the IDs of the cases that -k selects, each with the checks that it leaves out."""
-    backend, collector, said = planner.backend, _Collector(), io.StringIO()
-    words = ["--collect-only", "-q", f"--backend={backend.name}", *(f"--case={case.id}" for case in cases)]
-    words += [f"--release={backend.release}", f"--soc={backend.soc}"] if backend.soc else []
+    engine, collector, said = planner.engine, _Collector(), io.StringIO()
+    words = [
+        "--collect-only",
+        "-q",
+        f"--backend={engine.platform.name}",
+        *(f"--case={case.id}" for case in cases),
+    ]
+    words += [f"--release={engine.release}", f"--soc={engine.platform.soc}"] if engine.platform.soc else []
     with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         code = run_pytest([*words, *options], collector)
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):

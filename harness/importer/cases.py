@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from harness.backends.ascend.release import CUDAGRAPH_MODES
+from harness.engines.ascend.release import CUDAGRAPH_MODES
 from harness.matrix.parallel import Parallel
 from harness.matrix.settings import OWNED, PLACEMENT_OPTIONS
 

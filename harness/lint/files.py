@@ -7,15 +7,16 @@ from pathlib import Path
 
 from harness.accuracy import lint as accuracy
 from harness.accuracy.baselines import read_baseline
-from harness.backends.base import Backend, Options
-from harness.backends.detect import open_backend
 from harness.ci import pools
 from harness.documents import read_nodes, yaml_files
+from harness.engines.detect import open_engine
+from harness.engines.engine import Engine
 from harness.errors import HarnessError, InputError, Place
 from harness.lint.finding import Finding
 from harness.matrix.case import TIERS, Case, Layer, Matrix, Value
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.references.data import Reference
 from harness.results import waivers
 from harness.results.suites import known_check_names
@@ -48,9 +49,9 @@ def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path
             matrices.append(read_matrix(file))
     for name in sorted({matrix.backend for matrix in matrices}):
         if options.backend in (None, name):
-            backend = open_backend(replace(options, backend=name))
-            report.engines[name] = backend.describe()
-            _lint_matrices(report, [m for m in matrices if m.backend == name], backend, baselines)
+            engine = open_engine(replace(options, backend=name))
+            report.engines[name] = engine.describe()
+            _lint_matrices(report, [m for m in matrices if m.backend == name], engine, baselines)
     _lint_waivers(report, matrices, all_read=len(matrices) == len(matrix_files))
     _lint_baselines(report, baselines)
     if pools.DEFAULT_FILE.exists():
@@ -62,10 +63,10 @@ def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path
     return report
 
 
-def findings_by_case(backend: Backend, cases: Sequence[Case]) -> dict[str, list[Finding]]:
+def findings_by_case(engine: Engine, cases: Sequence[Case]) -> dict[str, list[Finding]]:
     """Return the dead settings that each case would be launched with, by case ID. A run calls this."""
     layers = dict.fromkeys(layer for case in cases for layer in case.layers)
-    by_layer = backend.lint(list(layers))
+    by_layer = engine.lint(list(layers))
     by_case: dict[str, list[Finding]] = {}
     for case in cases:
         for layer in case.layers:
@@ -85,11 +86,11 @@ def _is_launched(finding: Finding, case: Case) -> bool:
     return value is not None
 
 
-def _lint_matrices(report: LintReport, matrices: list[Matrix], backend: Backend, baselines: Path) -> None:
-    layers = [layer for matrix in matrices for layer in _layers_that_apply(matrix, backend)]
-    for findings in backend.lint(layers).values():
+def _lint_matrices(report: LintReport, matrices: list[Matrix], engine: Engine, baselines: Path) -> None:
+    layers = [layer for matrix in matrices for layer in _layers_that_apply(matrix, engine)]
+    for findings in engine.lint(layers).values():
         report.findings += findings
-    if backend.name == "cpu" and not backend.engine_python.exists():  # only Ascend has snapshots
+    if engine.platform.name == "cpu" and not engine.python.exists():  # only Ascend has snapshots
         report.notes.append(
             "The CPU engine is not installed, so the CPU matrices' settings were not checked."
         )
@@ -98,27 +99,27 @@ def _lint_matrices(report: LintReport, matrices: list[Matrix], backend: Backend,
             report.findings += accuracy.findings(matrix, baselines)
         for model in matrix.axes["model"]:
             _lint_task_folders(report, model)
-    _lint_plans(report, matrices, backend)
+    _lint_plans(report, matrices, engine)
 
 
-def _lint_plans(report: LintReport, matrices: list[Matrix], backend: Backend) -> None:
+def _lint_plans(report: LintReport, matrices: list[Matrix], engine: Engine) -> None:
     """Plan every tier, which finds impossible includes, covers that are too large, and shared IDs."""
     try:
-        planner = Planner(matrices, backend, None)
+        planner = Planner(matrices, engine, None)
         for tier in TIERS:
             planner.plan(tier)
     except InputError as error:
         report.findings.append(Finding(error.place, error.key, error.cause))
         others = [matrix for matrix in matrices if matrix.path != error.place.file]
         if len(others) < len(matrices):
-            _lint_plans(report, others, backend)
+            _lint_plans(report, others, engine)
 
 
-def _layers_that_apply(matrix: Matrix, backend: Backend) -> list[Layer]:
+def _layers_that_apply(matrix: Matrix, engine: Engine) -> list[Layer]:
     """Return the layers that `releases:` and `socs:` allow on this release and chip."""
 
     def applies(layer: Layer) -> bool:
-        return not layer.settings.rules_out(backend.release, backend.soc)
+        return not layer.settings.rules_out(engine.release, engine.platform.soc)
 
     if not applies(matrix.layer):
         return []

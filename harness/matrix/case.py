@@ -6,13 +6,16 @@ import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from harness.documents import BOOLEANS, Document, KeyPath, fold
 from harness.errors import Place, suggestion
 from harness.matrix.models import Model
 from harness.matrix.parallel import Parallel
 from harness.matrix.settings import Limited, merge_all
+
+Backend = Literal["ascend", "cpu"]
+BACKENDS = get_args(Backend)
 
 TIERS = ("pr", "nightly", "weekly")
 

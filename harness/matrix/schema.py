@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from harness.documents import Lowered, Named, OneOrMany, Scalar, Schema, Word, key_error
 from harness.errors import suggestion
-from harness.matrix.case import TIERS
+from harness.matrix.case import TIERS, Backend
 from harness.matrix.models import Model
 from harness.matrix.settings import Limited
 
@@ -67,7 +67,7 @@ Entry = Named[OneOrMany[Scalar]]
 
 
 class MatrixFile(Limited):
-    backend: Annotated[Literal["ascend", "cpu"], Lowered]
+    backend: Annotated[Backend, Lowered]
     name: Word = Field("", description="Appended to this matrix's case IDs.")
     axes: Named[Axis] = Field(description="model, parallel, graph, sleep, nz, launcher, and any of your own.")
     cover: Annotated[Cover, BeforeValidator(_for_every_tier, json_schema_input_type=Cover | Label)] = Field(

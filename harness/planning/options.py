@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.backends.base import Options
-from harness.matrix.case import TIERS
+from harness.matrix.case import BACKENDS, TIERS
 from harness.matrix.settings import SOCS
+from harness.platforms.platform import Options
 
 
 def _count(text: str) -> int:
@@ -30,7 +30,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "PATH",
         "help": "files or folders in place of matrices/; repeatable",
     },
-    "--backend": {"type": str.lower, "choices": ("ascend", "cpu"), "help": "default: ascend where present"},
+    "--backend": {"type": str.lower, "choices": BACKENDS, "help": "default: ascend where present"},
     "--emulate": {"action": "store_true", "help": "run the Ascend backend on the emulated device"},
     "--engine-python": {"type": _path, "metavar": "PATH", "help": "the interpreter that has vLLM"},
     "--release": {"metavar": "VERSION|DIR", "help": "the vllm-ascend release or checkout, if not detected"},
@@ -70,7 +70,7 @@ def to_argv(arguments: argparse.Namespace, *options: str) -> list[str]:
     return words
 
 
-def backend_options(given: argparse.Namespace, *, planning_only: bool = False) -> Options:
+def engine_options(given: argparse.Namespace, *, planning_only: bool = False) -> Options:
     cold = getattr(given, "cold", False)
     return Options(
         given.backend, given.engine_python, given.release, given.soc, cold, planning_only, given.emulate

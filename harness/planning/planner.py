@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from harness.backends.base import Backend, Site
-from harness.backends.rules import VLLM_RULES, Exclusion, Kind, Rule
+from harness.engines.engine import Engine
+from harness.engines.launch import LaunchContext
+from harness.engines.rules import VLLM_RULES, Exclusion, Kind, Rule
 from harness.errors import HarnessError, InputError
 from harness.matrix.case import DEFAULTS, Case, Matrix, id_part, read_label
 from harness.matrix.parallel import Parallel
@@ -25,17 +26,17 @@ class Plan:
 class Planner:
     """Plans the matrices that are for this backend. ``cards`` is the most that one case may take."""
 
-    def __init__(self, matrices: Sequence[Matrix], backend: Backend, cards: int | None) -> None:
+    def __init__(self, matrices: Sequence[Matrix], engine: Engine, cards: int | None) -> None:
         self.matrices = matrices
-        self.backend = backend
+        self.engine = engine
         self.cards = cards
-        self._rules = [*VLLM_RULES, *backend.rules(), Rule(("parallel",), self._too_wide)]
+        self._rules = [*VLLM_RULES, *engine.rules(), Rule(("parallel",), self._too_wide)]
         self.spaces: dict[Matrix, Space] = {}
         self._matrices_by_ending: dict[str, list[Matrix]] = defaultdict(list)  # by an ID's last word
         for matrix in matrices:
-            if matrix.backend != backend.name:
+            if matrix.backend != engine.platform.name:
                 continue
-            self.spaces[matrix] = Space(matrix, backend, self._rules)
+            self.spaces[matrix] = Space(matrix, engine, self._rules)
             for ending in _id_endings(matrix):
                 self._matrices_by_ending[ending].append(matrix)
 
@@ -69,7 +70,9 @@ class Planner:
                 return case
         for reason in filter(None, found):
             raise HarnessError(f"{case_id} cannot run: {reason}.")
-        raise HarnessError(f"no {self.backend.name} matrix has a case {case_id}. {self._hint(case_id)}")
+        raise HarnessError(
+            f"no {self.engine.platform.name} matrix has a case {case_id}. {self._hint(case_id)}"
+        )
 
     def vary(self, case: Case, labels: Mapping[str, str | int]) -> Case | None:
         """Return the case with some axes changed, if that is valid."""
@@ -88,7 +91,7 @@ class Planner:
         It need not be a case of any matrix.
         """
         values = {axis: value for axis, value in case.values.items() if axis in ("model", "parallel")}
-        values["graph"] = read_label("graph", graph, self.backend.name)
+        values["graph"] = read_label("graph", graph, self.engine.platform.name)
         matrix = replace(
             case.matrix,
             name="plain",
@@ -99,7 +102,7 @@ class Planner:
                 case.matrix.layer, settings=Limited.model_construct(serve=case.serve, env={**case.env})
             ),
         )
-        return Space(matrix, self.backend, self._rules).simplest({})
+        return Space(matrix, self.engine, self._rules).simplest({})
 
     def _too_wide(self, parallel: Parallel) -> Exclusion | None:
         if self.cards is not None and parallel.cards > self.cards:
@@ -107,7 +110,7 @@ class Planner:
         return None
 
     def _what_it_tests(self, case: Case) -> Hashable:
-        launch = self.backend.launch(case, Site.example(case))
+        launch = self.engine.launch(case, LaunchContext.example(case))
         checks = case.expect, case.sleep, case.model.noise_ceiling, repr(case.model.tasks)
         return launch.argv, frozenset(launch.env.items()), case.launcher, checks
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.backends.base import Backend
-from harness.backends.rules import Kind, Rule
+from harness.engines.engine import Engine
+from harness.engines.rules import Kind, Rule
 from harness.errors import InputError
 from harness.matrix.case import DEFAULTS, Case, Layer, Matrix, Pattern, Value
 from harness.matrix.settings import UNSET, merge_all
@@ -36,13 +36,13 @@ class _ExcludedRows:
 class Space:
     """All combinations of one matrix, for the planner. A set of rows is an integer: see `Grid`."""
 
-    def __init__(self, matrix: Matrix, backend: Backend, rules: Sequence[Rule]) -> None:
+    def __init__(self, matrix: Matrix, engine: Engine, rules: Sequence[Rule]) -> None:
         self.matrix = matrix
         self._axes = list(matrix.axes.values())
         self._position = {axis: position for position, axis in enumerate(matrix.axes)}
         self._grid = Grid([len(values) for values in self._axes])
         self._preference = [_simplest_first(axis, values) for axis, values in matrix.axes.items()]
-        self._excluded = list(_excluded_by_limits(matrix, self._grid, backend))
+        self._excluded = list(_excluded_by_limits(matrix, self._grid, engine))
         for rule in rules:
             self._excluded += _excluded_by_rule(matrix, self._grid, rule)
         self._reasons: list[tuple[str, int]] = []  # each row is under the first reason that applies
@@ -269,13 +269,13 @@ def _simplest_first(axis: str, values: Sequence[Value]) -> list[int]:
     return sorted(range(len(values)), key=complexity)
 
 
-def _excluded_by_limits(matrix: Matrix, grid: Grid, backend: Backend) -> Iterator[_ExcludedRows]:
+def _excluded_by_limits(matrix: Matrix, grid: Grid, engine: Engine) -> Iterator[_ExcludedRows]:
     """Yield the rows that `releases:` or `socs:` keeps from this backend."""
-    if limit := matrix.layer.settings.rules_out(backend.release, backend.soc):
+    if limit := matrix.layer.settings.rules_out(engine.release, engine.platform.soc):
         yield _ExcludedRows(Kind.UNSUPPORTED, f"{matrix.path.name} {limit}", grid.everything)
     for axis, value, rows in _rows_by_value(matrix, grid):
         for layer in value.layers:
-            if limit := layer.settings.rules_out(backend.release, backend.soc):
+            if limit := layer.settings.rules_out(engine.release, engine.platform.soc):
                 yield _ExcludedRows(Kind.UNSUPPORTED, f"{axis} {value.label} {limit}", rows)
 
 

@@ -11,11 +11,11 @@ from harness.accuracy.evaluator import AccuracyEvaluator
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable, running_lm_eval
 from harness.accuracy.plan import AccuracyConfig, plan_task, select_tasks
 from harness.accuracy.score import Score
-from harness.backends.base import Progress
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.plugin.state import RunState, state
 from harness.services.server import Server
+from harness.terminal import Progress
 
 _LOADED = pytest.StashKey[set[str]]()
 
@@ -27,11 +27,11 @@ def _config(run: RunState, case: Case) -> AccuracyConfig:
     return AccuracyConfig(
         run_folder=run.folder,
         baselines=option.baselines,
-        chip=run.backend.chip or run.backend.name,
+        chip=run.engine.platform.chip or run.engine.platform.name,
         recording=option.record,
         every_item=option.tier == "weekly",
         how_to_record=f"  {command} --record\n  {accept}",
-        versions=run.backend.describe(),
+        versions=run.engine.describe(),
     )
 
 

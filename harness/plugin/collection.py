@@ -173,7 +173,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     session.items[:] = others + [item for checks in run.selected.values() for item in checks]
     if run.selected:
         with refusing():
-            run.waivers = Waivers(read_waivers(), run.backend)
+            run.waivers = Waivers(read_waivers(), run.engine)
         if run.is_controller:
             _add_uncollected_checks(session)
 

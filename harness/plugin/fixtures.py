@@ -6,12 +6,13 @@ from typing import Any
 import pytest
 
 from harness.accuracy.score import Score
-from harness.backends.base import Backend, Progress
+from harness.engines.engine import Engine
 from harness.matrix.case import Case
 from harness.planning.planner import Planner
 from harness.plugin.slot import Slot
 from harness.plugin.state import case_of, state
 from harness.services.server import Server
+from harness.terminal import Progress
 
 MEASURED = pytest.StashKey[dict[str, Any]]()
 NOT_JUDGED = pytest.StashKey[list[str]]()
@@ -33,8 +34,8 @@ def server(request: pytest.FixtureRequest, case: Case) -> Server:
 
 
 @pytest.fixture
-def backend(request: pytest.FixtureRequest) -> Backend:
-    return state(request.config).backend
+def engine(request: pytest.FixtureRequest) -> Engine:
+    return state(request.config).engine
 
 
 @pytest.fixture

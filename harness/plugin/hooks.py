@@ -4,8 +4,8 @@ from collections.abc import Set
 
 import pytest
 
-from harness.backends.base import Backend
 from harness.cards.leases import Lease
+from harness.engines.engine import Engine
 from harness.matrix.case import Case
 from harness.plugin.state import RunState
 from harness.results.record import Run
@@ -20,7 +20,7 @@ def pytest_matrix_prepare(state: RunState, case: Case, fixtures: Set[str]) -> No
 
 
 @pytest.hookspec(firstresult=True)
-def pytest_matrix_starter(config: pytest.Config, backend: Backend) -> Starter | None:
+def pytest_matrix_starter(config: pytest.Config, engine: Engine) -> Starter | None:
     """What starts servers, if not on this host alone."""
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import pytest
 
-from harness.backends.base import Card
 from harness.cards.dispatcher import Dispatcher
 from harness.cards.durations import Durations
 from harness.cards.leases import Lease, LockFolder
 from harness.cards.packing import Job
 from harness.errors import HarnessError
 from harness.matrix.case import Case
+from harness.platforms.platform import Card
 from harness.plugin.state import state
 
 # The key in a worker's input of the channel on which the controller sends (case ID, grant).
@@ -31,13 +31,13 @@ def lease_for(config: pytest.Config, case: Case) -> Lease:
         return _join(config.stash[_GRANTS][case.id])
     # Only a multi-node case is wider than the host, and its followers lease the rest.
     width = min(case.cards, dispatcher(config).capacity)
-    return dispatcher(config).wait_for(Job(case.id, width, Durations(state(config).backend).seconds(case)))
+    return dispatcher(config).wait_for(Job(case.id, width, Durations(state(config).engine).seconds(case)))
 
 
 def dispatcher(config: pytest.Config) -> Dispatcher:
     if _DISPATCHER not in config.stash:
         run = state(config)
-        config.stash[_DISPATCHER] = Dispatcher(run.backend, config.option.cards, run.progress)
+        config.stash[_DISPATCHER] = Dispatcher(run.engine.platform, config.option.cards, run.progress)
         config.add_cleanup(config.stash[_DISPATCHER].close)
     return config.stash[_DISPATCHER]
 

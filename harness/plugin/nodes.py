@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.backends.base import Backend
+from harness.engines.engine import Engine
 from harness.services.multinode.leader import GroupStarter
 from harness.services.multinode.member import Member
 
@@ -12,5 +12,5 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--wait", type=float, help="seconds for the followers to join")
 
 
-def pytest_matrix_starter(config: pytest.Config, backend: Backend) -> GroupStarter:
-    return GroupStarter(backend, Member.from_environment(config.option.port, config.option.wait))
+def pytest_matrix_starter(config: pytest.Config, engine: Engine) -> GroupStarter:
+    return GroupStarter(engine, Member.from_environment(config.option.port, config.option.wait))

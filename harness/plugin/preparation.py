@@ -19,9 +19,9 @@ def pytest_report_collectionfinish(config: pytest.Config) -> list[str]:
     if not run.selected:
         return []
     with refusing():
-        stack = ", ".join(f"{name} {value}" for name, value in run.backend.describe().items())
+        stack = ", ".join(f"{name} {value}" for name, value in run.engine.describe().items())
     lines = [f"npu-matrix: {counted(len(run.selected), 'case')} of the {config.option.tier} tier; {stack}"]
-    if run.backend.emulated:
+    if run.engine.platform.emulated:
         lines.append(EMULATED_WARNING)
     return [printable(line) for line in lines]
 
@@ -42,9 +42,9 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
 def _prepare(run: RunState) -> None:
     if sys.flags.optimize:
         raise HarnessError("Python runs with -O or PYTHONOPTIMIZE, which would turn every check off.")
-    run.backend.prepare(run.progress)
+    run.engine.prepare(run.progress)
     run.starter.warm_up(next(iter(run.selected)))
-    findings = findings_by_case(run.backend, list(run.selected))
+    findings = findings_by_case(run.engine, list(run.selected))
     unavailable: dict[str, HarnessError] = {}  # by source: a download that failed is not tried for each case
     for case in run.selected:
         source = case.model.source or case.model_name
@@ -54,7 +54,7 @@ def _prepare(run: RunState) -> None:
             if source in unavailable:
                 raise unavailable[source]
             try:
-                folder = run.backend.fetch_model(case, run.progress)
+                folder = run.engine.fetch_model(case, run.progress)
             except HarnessError as error:
                 unavailable[source] = error
                 raise

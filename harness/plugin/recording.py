@@ -194,7 +194,7 @@ class Reporter:
 def _blank_record(run: RunState) -> Run:
     option = run.config.option
     record = blank_run(run.planner, Plan(list(run.selected), run.plan.left_out), option.tier)
-    record.versions = {"npu-matrix": version("npu-matrix"), **run.backend.describe()}
+    record.versions = {"npu-matrix": version("npu-matrix"), **run.engine.describe()}
     record.host = platform.node()
     record.recording = option.record
     record.notices += run.notices

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from harness.backends.detect import open_backend
+from harness.engines.detect import open_engine
 from harness.errors import HarnessError
 from harness.matrix.case import FEATURES, TIERS, Case
-from harness.planning.options import backend_options
+from harness.planning.options import engine_options
 from harness.planning.planner import Planner
 from harness.plugin import internals
 from harness.plugin.collection import HAS_CHECKS, markers_of
@@ -50,7 +50,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, exitstatu
         run = state(config)
         terminalreporter.write_line(
             f"Nothing was selected from the {len(run.plan.cases)} cases of the {config.option.tier} tier "
-            f"on the {run.backend.name} backend.",
+            f"on the {run.engine.platform.name} backend.",
             red=True,
         )
         for hint in _elsewhere(run):
@@ -62,10 +62,10 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, exitstatu
 def _elsewhere(run: RunState) -> Iterator[str]:
     option = run.config.option
     planners = {"": run.planner}
-    for name in {matrix.backend for matrix in run.planner.matrices} - {run.backend.name}:
+    for name in {matrix.backend for matrix in run.planner.matrices} - {run.engine.platform.name}:
         try:
-            options = replace(backend_options(option, planning_only=True), backend=name, engine_python=None)
-            planners[f"--backend {name} "] = Planner(run.planner.matrices, open_backend(options), None)
+            options = replace(engine_options(option, planning_only=True), backend=name, engine_python=None)
+            planners[f"--backend {name} "] = Planner(run.planner.matrices, open_engine(options), None)
         except HarnessError as error:
             yield f"The {name} matrices could not be planned: {error}"
     for backend, planner in planners.items():

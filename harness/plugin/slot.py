@@ -60,7 +60,7 @@ class Slot:
 
     def note_evidence(self) -> None:
         if self._server and self._server.workers:
-            self.facts.evidence = self._server.workers
+            self.facts.evidence = [worker.as_dict() for worker in self._server.workers]
 
     def stop_server(self) -> None:
         if server := self._server:

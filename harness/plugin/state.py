@@ -11,13 +11,13 @@ from typing import Any
 
 import pytest
 
-from harness.backends.base import Backend
-from harness.backends.detect import open_backend
+from harness.engines.detect import open_engine
+from harness.engines.engine import Engine
 from harness.errors import HarnessError
 from harness.files import cache_folder, nearby
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
-from harness.planning.options import backend_options
+from harness.planning.options import engine_options
 from harness.planning.planner import Plan, Planner
 from harness.results.record import case_folder
 from harness.results.waivers import Waivers
@@ -49,13 +49,13 @@ class RunState:
         config.stash[_STATE] = self
 
     @cached_property
-    def backend(self) -> Backend:
-        return open_backend(backend_options(self.config.option, planning_only=self.config.option.collectonly))
+    def engine(self) -> Engine:
+        return open_engine(engine_options(self.config.option, planning_only=self.config.option.collectonly))
 
     @cached_property
     def starter(self) -> Starter:
-        starter: Starter = self.config.hook.pytest_matrix_starter(config=self.config, backend=self.backend)
-        starter = starter or Starter(self.backend, str(self.folder))
+        starter: Starter = self.config.hook.pytest_matrix_starter(config=self.config, engine=self.engine)
+        starter = starter or Starter(self.engine, str(self.folder))
         self.config.add_cleanup(starter.close)
         return starter
 
@@ -65,9 +65,9 @@ class RunState:
         cards: int | None = self._from_controller.get("cards", self.config.option.cards)
         if not self._from_controller and not self.config.option.collectonly:
             # Busy and unhealthy cards count, so that the plan does not shrink in silence.
-            present = len(self.backend.cards())
+            present = len(self.engine.platform.cards())
             cards = min(present, cards or present) * self.starter.hosts
-        return Planner(matrices, self.backend, cards)
+        return Planner(matrices, self.engine, cards)
 
     @cached_property
     def plan(self) -> Plan:

@@ -53,7 +53,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
 
 def pytest_matrix_finish(state: RunState, run: Run) -> None:
     if seconds := full_durations(run):
-        Durations(state.backend).record(seconds)
+        Durations(state.engine).record(seconds)
 
 
 def _may_start_workers(session: pytest.Session) -> bool:
@@ -67,7 +67,7 @@ def _run_cases(session: pytest.Session) -> bool | None:
     config, option = session.config, session.config.option
     checks = _checks_by_job(session)
     cards = dispatcher(config).capacity
-    cap = len(option.tx) or state(config).backend.cases_at_once or cards
+    cap = len(option.tx) or state(config).engine.platform.cases_at_once or cards
     workers = min(most_at_once(list(checks), cards), cap)
     if workers < 2:
         return None
@@ -77,7 +77,7 @@ def _run_cases(session: pytest.Session) -> bool | None:
 
 def _checks_by_job(session: pytest.Session) -> dict[Job, list[str]]:
     run = state(session.config)
-    durations = Durations(run.backend)
+    durations = Durations(run.engine)
     jobs = {
         case: Job(case.id, case.cards, durations.seconds(case))
         for case in run.selected

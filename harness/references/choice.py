@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.backends.base import Progress
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
@@ -17,6 +16,7 @@ from harness.references.data import Reference
 from harness.references.other_case import PeerReferences, choose_peer
 from harness.references.transformers import TransformersReference
 from harness.services.server import Server
+from harness.terminal import Progress
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class References:
         self, planner: Planner, baselines: Path, folder: Path, progress: Progress, *, recording: bool = False
     ) -> None:
         self._planner = planner
-        self._backend = planner.backend
+        self._engine = planner.engine
         self._baselines = baselines
         self._progress = progress
         self._recording = recording
         self._cache = Cache(folder)
-        self._peers = PeerReferences(self._backend, self._cache, progress)
+        self._peers = PeerReferences(self._engine, self._cache, progress)
 
     def prepare(self, case: Case) -> None:
         """Do the work that needs no card. Call it for every case before any is launched."""
@@ -71,9 +71,11 @@ class References:
     def record(self, workloads: Workloads, oracle: LogprobComparator, case_folder: Path) -> None:
         """Measure the server, and leave its figures for `baseline accept`."""
         case = workloads.server.case
-        stack = ", ".join(f"{name} {version}" for name, version in self._backend.describe().items())
+        stack = ", ".join(f"{name} {version}" for name, version in self._engine.describe().items())
         own = measure_reference(workloads, f"recorded from {case.id} on {stack}")
-        recorded.offer(case, own, case_folder, emulated=self._backend.emulated, reroutes=oracle.reroutes)
+        recorded.offer(
+            case, own, case_folder, emulated=self._engine.platform.emulated, reroutes=oracle.reroutes
+        )
 
     def _from_peer(self, case: Case, start: Callable[[Case], Server]) -> Reference:
         peer = choose_peer(self._planner, case)
@@ -84,10 +86,10 @@ class References:
     def _recorded(self, case: Case) -> Reference | None:
         if self._recording:  # it is about to be replaced, and `baseline accept` compares the two
             return None
-        return recorded.find(case, self._baselines, emulated=self._backend.emulated)
+        return recorded.find(case, self._baselines, emulated=self._engine.platform.emulated)
 
     def _host(self, case: Case) -> TransformersReference:
-        return TransformersReference(self._backend, case, self._weights(case), self._cache)
+        return TransformersReference(self._engine, case, self._weights(case), self._cache)
 
     def _weights(self, case: Case) -> Path:
-        return self._backend.fetch_model(case, self._progress)
+        return self._engine.fetch_model(case, self._progress)

@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 from harness.accuracy.baselines import output_affecting_options
-from harness.backends.base import Backend, Progress, Site
 from harness.checks import consistency
 from harness.checks.label import check_label
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
+from harness.engines.engine import Engine
+from harness.engines.launch import LaunchContext
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
@@ -22,6 +23,7 @@ from harness.secrets import scrub
 from harness.services.environment import engine_environment
 from harness.services.errors import ServerFault
 from harness.services.server import Server
+from harness.terminal import Progress
 
 # Any inherited variable may change the engine's answers, except those that only name a shell or a job.
 _SESSION_VARIABLES = ("_", "HOSTNAME", "OLDPWD", "PWD", "SHLVL", "STY")
@@ -36,7 +38,7 @@ def choose_peer(planner: Planner, case: Case) -> Case | None:
             and peer.expect == "pass"
             and peer.cards <= case.cards
             and (peer.dtype, output_affecting_options(peer)) == (case.dtype, output_affecting_options(case))
-            and _launch(planner.backend, peer) != _launch(planner.backend, case)
+            and _launch(planner.engine, peer) != _launch(planner.engine, case)
         ):
             return peer
     return None
@@ -45,8 +47,8 @@ def choose_peer(planner: Planner, case: Case) -> Case | None:
 class PeerReferences:
     """Launches and measures other cases. Each is cached by weights, launch, variables, engine and chip."""
 
-    def __init__(self, backend: Backend, cache: Cache, progress: Progress) -> None:
-        self._backend = backend
+    def __init__(self, engine: Engine, cache: Cache, progress: Progress) -> None:
+        self._engine = engine
         self._cache = cache
         self._progress = progress
         self._inherited = {}
@@ -61,9 +63,11 @@ class PeerReferences:
 
     def get(self, peer: Case, weights: Path, start: Callable[[], Server]) -> Reference:
         """Return the peer's figures. One that fails by its own fault is not launched again in the run."""
-        launch = self._backend.launch(peer, Site.example(peer))
+        launch = self._engine.launch(peer, LaunchContext.example(peer))
         env = engine_environment(self._inherited, launch)
-        name = cache_name("case", weights, self._engine, self._backend.chip, launch.argv, env, peer.launcher)
+        name = cache_name(
+            "case", weights, self._versions, self._engine.platform.chip, launch.argv, env, peer.launcher
+        )
         failure = self._cache.run_folder / f"{name}.log"
         with self._cache.lock(name):
             if path := self._cache.find(f"{name}.json"):
@@ -78,13 +82,13 @@ class PeerReferences:
                 message = f"{peer.id} failed its own checks: {error}"
                 write_atomically(failure, scrub(message, env))
                 raise HarnessError(message) from None
-            if self._backend.describe() == self._engine:  # or the engine was edited meanwhile
+            if self._engine.describe() == self._versions:  # or the engine was edited meanwhile
                 self._cache.write(f"{name}.json", reference.model_dump_json())
             return reference
 
     @cached_property
-    def _engine(self) -> dict[str, str]:
-        return self._backend.describe()
+    def _versions(self) -> dict[str, str]:
+        return self._engine.describe()
 
     def _measure_with_retry(self, peer: Case, start: Callable[[], Server]) -> Reference:
         try:
@@ -121,6 +125,6 @@ def _candidates(planner: Planner, case: Case) -> Iterator[Case | None]:
     yield from (planner.plain(case, graph) for graph in ("eager", "default"))
 
 
-def _launch(backend: Backend, case: Case) -> object:
-    launch = backend.launch(case, Site.example(case))
+def _launch(engine: Engine, case: Case) -> object:
+    launch = engine.launch(case, LaunchContext.example(case))
     return launch.argv, dict(launch.env), case.launcher

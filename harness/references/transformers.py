@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from harness.accuracy.baselines import output_affecting_options
-from harness.backends.base import Backend, Progress, Site
-from harness.backends.fingerprint import digest_folder, find_packages, library_versions
 from harness.checks import text
 from harness.checks.reference import scored_positions
 from harness.checks.workloads import SAMPLE_TOKENS, SAMPLES
+from harness.engines.engine import Engine
+from harness.engines.fingerprint import digest_folder, find_packages, library_versions
+from harness.engines.launch import LaunchContext
 from harness.files import ENGINE_PATH
 from harness.matrix.case import Case
 from harness.references.cache import Cache, cache_name, checkpoint_bytes
 from harness.references.data import DEPTH, FORMAT, Reference
 from harness.references.resources import free_memory, usable_cores
 from harness.secrets import scrub
+from harness.terminal import Progress
 
 DEADLINE_SECONDS = 900
 
@@ -49,12 +51,12 @@ class _Build:
 class TransformersReference:
     """One case's reference from transformers, or the reason why there is none."""
 
-    def __init__(self, backend: Backend, case: Case, weights: Path, cache: Cache) -> None:
-        self._python = backend.engine_python
+    def __init__(self, engine: Engine, case: Case, weights: Path, cache: Cache) -> None:
+        self._python = engine.python
         self._case = case
         self._weights = weights
         self._cache = cache
-        self._length = min(_context_length(backend, case), DEPTH)
+        self._length = min(_context_length(engine, case), DEPTH)
         self._threads = min(usable_cores(), _MOST_THREADS)
 
     def unsuitable(self) -> str | None:
@@ -168,7 +170,7 @@ def _is_quantized(weights: Path) -> bool:
         return False  # the engine says what is wrong with the file
 
 
-def _context_length(backend: Backend, case: Case) -> int:
-    argv = backend.launch(case, Site.example(case)).argv
+def _context_length(engine: Engine, case: Case) -> int:
+    argv = engine.launch(case, LaunchContext.example(case)).argv
     length = argv[argv.index("--max-model-len") + 1] if "--max-model-len" in argv else ""
     return int(length) if length.isdecimal() else DEPTH

@@ -8,11 +8,11 @@ from harness.results.record import CaseResult, LeftOut, Run, Space
 
 
 def blank_run(planner: Planner, plan: Plan, tier: str) -> Run:
-    backend = planner.backend
+    engine = planner.engine
     return Run(
-        backend=backend.name,
-        release=str(backend.release) if backend.release else None,
-        soc=backend.chip,
+        backend=engine.platform.name,
+        release=str(engine.release) if engine.release else None,
+        soc=engine.platform.chip,
         tier=tier,
         started=time.time(),
         cases=[

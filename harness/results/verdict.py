@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.backends.base import EMULATED
 from harness.errors import HarnessError, counted
+from harness.platforms.platform import EMULATED
 from harness.results.record import CaseResult, CheckResult, Run
 
 State = Literal["failed", "error", "waived", "skipped", "passed"]

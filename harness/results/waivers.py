@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from harness.backends.base import Backend
 from harness.documents import Lowered, OneOrMany, Schema, Word, fold, read_document
+from harness.engines.engine import Engine
 from harness.errors import HarnessError, Place, suggestion
 from harness.files import SHIPPED
 from harness.lint.finding import Finding
@@ -51,10 +51,10 @@ class Waiver(Schema):
     def expired(self) -> bool:
         return date.today() > self.expires
 
-    def covers(self, case: Case, backend: Backend) -> bool:
-        if self.releases and not (backend.release and in_range(backend.release, self.releases)):
+    def covers(self, case: Case, engine: Engine) -> bool:
+        if self.releases and not (engine.release and in_range(engine.release, self.releases)):
             return False
-        if self.socs and backend.soc not in self.socs:
+        if self.socs and engine.platform.soc not in self.socs:
             return False
         own = {fold(axis): fold(str(label)) for axis, label in case.axes.items()}
         return all(own.get(fold(axis), "") in map(fold, labels) for axis, labels in self.axes.items())
@@ -77,16 +77,16 @@ def read_waivers() -> list[tuple[Place, Waiver]]:
 class Waivers:
     """The waivers of one run, matched against its cases and their findings."""
 
-    def __init__(self, listed: Sequence[tuple[Place, Waiver]], backend: Backend) -> None:
+    def __init__(self, listed: Sequence[tuple[Place, Waiver]], engine: Engine) -> None:
         self._listed = listed
-        self._backend = backend
+        self._engine = engine
 
     def find(self, case: Case, check: str, finding: str) -> Waiver | None:
         """Return the first waiver in force that covers this one finding."""
         for _, waiver in self._listed:
             if waiver.expired or not waiver.is_for(check):
                 continue
-            if waiver.covers(case, self._backend) and waiver.shows.lower() in finding.lower():
+            if waiver.covers(case, self._engine) and waiver.shows.lower() in finding.lower():
                 return waiver
         return None
 
@@ -97,7 +97,7 @@ class Waivers:
             passing = []
             for case, result in results:
                 outcomes = {check.outcome for check in result.checks if waiver.is_for(check.name)}
-                if outcomes == {"passed"} and waiver.covers(case, self._backend):
+                if outcomes == {"passed"} and waiver.covers(case, self._engine):
                     passing.append(case.id)
             if waiver.expired:
                 yield f"{name} expired on {waiver.expires} and no longer holds. Renew or remove it."

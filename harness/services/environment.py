@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.backends.base import Launch
+from harness.engines.launch import Launch
 from harness.files import ENGINE_PATH
 
 # Where temporary files, vLLM's sockets and the workers' evidence go. All are read late, so one warm

@@ -8,8 +8,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from harness.backends.base import Backend, Evidence, Progress, Site
 from harness.diagnose.triage import triage_answer
+from harness.engines.engine import Engine
+from harness.engines.evidence import Evidence
+from harness.engines.launch import LaunchContext
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.services.blame import Ending
@@ -19,7 +21,7 @@ from harness.services.errors import RequestFailed, ServerFault
 from harness.services.process import ServerProcess
 from harness.services.tree import ProcessTree
 from harness.services.watchdog import LOADING_PATIENCE, LONGEST_SECONDS, PEEK_SECONDS, Watcher
-from harness.terminal import printable
+from harness.terminal import Progress, printable
 
 _REPORT_SECONDS = 10.0
 _GATHER_SECONDS = 5.0  # for the files of workers on other hosts
@@ -28,12 +30,14 @@ _GATHER_SECONDS = 5.0  # for the files of workers on other hosts
 class Server(Endpoint):
     """The endpoint of one case, with what is special to vLLM: its first token, and calls to its workers."""
 
-    def __init__(self, case: Case, backend: Backend, site: Site, tree: ProcessTree, stall: float) -> None:
+    def __init__(
+        self, case: Case, engine: Engine, site: LaunchContext, tree: ProcessTree, stall: float
+    ) -> None:
         client = Client(site.port, tree.order.secrets)
         process = ServerProcess(tree, client.hang_up)
         super().__init__(client, process, Watcher(process, client, stall))
         self.case = case
-        self.backend = backend
+        self.engine = engine
         self.name = site.served_name
         self.model_path = Path(site.model_path)
         self.site = site
@@ -72,10 +76,14 @@ class Server(Endpoint):
                 raise HarnessError(f"{method} failed on {who}:\n{answer['raised']}")
         return answers
 
-    def evidence(self) -> list[Evidence]:
-        """Return a fresh report from each worker; see `npu_matrix_engine.probe`."""
-        self.workers = self.gather("npu_matrix_report")
+    def read_evidence(self) -> list[Evidence]:
+        """Return a fresh report from each worker, and keep them as `workers`."""
+        self.workers = [Evidence.parse(report) for report in self.gather("npu_matrix_report")]
         return self.workers
+
+    def evidence(self) -> list[dict[str, Any]]:
+        """Return a fresh report from each worker, as the record shows it."""
+        return [worker.as_dict() for worker in self.read_evidence()]
 
     def wait_until_ready(self, progress: Progress) -> None:
         """Wait for a token generated under this launch's own model name, which no other server knows."""

@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.backends.base import Backend, Launch, Progress, Site
+from harness.engines.engine import Engine
+from harness.engines.launch import Launch, LaunchContext
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
@@ -19,6 +20,7 @@ from harness.services.server import Server
 from harness.services.tree import Order, ProcessTree, new_supervisor
 from harness.services.warm import WarmInterpreters
 from harness.services.watchdog import stall_seconds
+from harness.terminal import Progress
 
 # What runs in place of the word "vllm", for each value of the `launcher` axis.
 _MODULES = {"serve": "vllm.entrypoints.cli.main", "external": "npu_matrix_engine.external.launcher"}
@@ -34,18 +36,18 @@ class Starter:
 
     hosts = 1  # that share a case's cards
 
-    def __init__(self, backend: Backend, run: str = "") -> None:
-        self._backend = backend
+    def __init__(self, engine: Engine, run: str = "") -> None:
+        self._engine = engine
         self._inherited = dict(os.environ)  # before a library that a check imports can add to it
         self._warm = WarmInterpreters(run or uuid.uuid4().hex)
-        self._stall = stall_seconds(backend.stall_seconds)
+        self._stall = stall_seconds(engine.platform.stall_seconds)
         self._ports: list[socket.socket] = []
 
     def warm_up(self, case: Case) -> None:
         """Has the engine imported in the background, if the case can start warm. Returns at once."""
-        if self._backend.warm_start:
-            launch = self._backend.launch(case, Site.example(case))
-            self._warm.hold(self._backend.engine_python, self._warm_environment(launch))
+        if self._engine.warm_start:
+            launch = self._engine.launch(case, LaunchContext.example(case))
+            self._warm.hold(self._engine.python, self._warm_environment(launch))
 
     def start(
         self, case: Case, cards: tuple[int, ...], lease_fds: Sequence[int], folder: Path, progress: Progress
@@ -59,24 +61,26 @@ class Starter:
             raise
         return server
 
-    def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> Site:
-        model_path = self._backend.fetch_model(case, progress)
+    def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> LaunchContext:
+        model_path = self._engine.fetch_model(case, progress)
         name = f"npu-matrix-{uuid.uuid4().hex[:12]}"
-        return Site(cards, self._reserve_port(), name, str(model_path.absolute()), _temporary_folder() / name)
+        return LaunchContext(
+            cards, self._reserve_port(), name, str(model_path.absolute()), _temporary_folder() / name
+        )
 
-    def spawn(self, case: Case, site: Site, lease_fds: Sequence[int], folder: Path) -> Server:
+    def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
         """A server that may not be ready yet, and that the caller must stop."""
-        launch = self._backend.launch(case, site)
+        launch = self._engine.launch(case, site)
         env = engine_environment(self._inherited, launch)
         order = Order(
-            command=[str(self._backend.engine_python), "-m", _MODULES[case.launcher], *launch.argv[1:]],
+            command=[str(self._engine.python), "-m", _MODULES[case.launcher], *launch.argv[1:]],
             env={**scratch_variables(site.scratch), **env},
             log=str(folder.absolute() / "server.log"),
             scratch=str(site.scratch),
-            grace=self._backend.stop_grace_seconds,
+            grace=self._engine.platform.stop_grace_seconds,
         )
         self._write_files(order, launch)
-        return Server(case, self._backend, site, self._run(order, launch, lease_fds), self._stall)
+        return Server(case, self._engine, site, self._run(order, launch, lease_fds), self._stall)
 
     def close(self) -> None:
         self._warm.close()
@@ -98,9 +102,9 @@ class Starter:
         return {name: value for name, value in env.items() if name not in launch.read_late}
 
     def _run(self, order: Order, launch: Launch, lease_fds: Sequence[int]) -> ProcessTree:
-        if self._backend.warm_start:
+        if self._engine.warm_start:
             env = self._warm_environment(launch)
-            tree = ProcessTree(self._warm.new_supervisor(self._backend.engine_python, env), order, lease_fds)
+            tree = ProcessTree(self._warm.new_supervisor(self._engine.python, env), order, lease_fds)
             if tree.pid is not None:
                 return tree
             # A cold start will fail likewise, and leave the reason in the case's log.

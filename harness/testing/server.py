@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
-from harness.backends.base import Backend, Site
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
+from harness.engines.engine import Engine
+from harness.engines.launch import LaunchContext
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
+from harness.platforms.ascend import AscendPlatform
+from harness.platforms.platform import Options
 from harness.services.errors import RequestFailed
 from harness.services.server import Server
 from harness.testing.standin.routes import FakeRoutes, Json, worker_report
@@ -49,17 +52,17 @@ def write_weights(folder: Path, experts: int = 0) -> None:
     (folder / "tokenizer_config.json").write_text('{"bos_token": null, "eos_token": "^"}')
 
 
-class FakeBackend:
-    """What checks ask of a backend."""
+class FakeEngine:
+    """What checks ask of an engine."""
 
     honours_rank_pin = True
-    sleep_frees_memory = True
+    platform = AscendPlatform(Options(soc="a2"))
     wake_refusal = "NZ is on"
 
     def precision(self, case: Case) -> str:
         return case.dtype
 
-    def disprove(self, case: Case, workers: object, log: Path) -> list[str]:
+    def verify(self, case: Case, workers: object) -> list[str]:
         return []
 
     def reload_calls(self, case: Case, weights: Path) -> list[Json]:
@@ -75,7 +78,7 @@ class FakeServer(FakeRoutes, Server):
     def __init__(self, case: Case | None = None, **limits: Any) -> None:
         self.case = case or make_case()
         FakeRoutes.__init__(self, self.case.parallel.dp, limits)
-        self.backend = cast(Backend, FakeBackend())
+        self.engine = cast(Engine, FakeEngine())
         self.name = "fake"
         self.folder = Path(tempfile.mkdtemp(prefix="fake-server-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
@@ -83,7 +86,9 @@ class FakeServer(FakeRoutes, Server):
         self.log.touch()
         self.model_path = self.folder / "weights"
         write_weights(self.model_path)
-        self.site = Site(tuple(range(self.case.cards)), 0, self.name, str(self.model_path), self.folder)
+        self.site = LaunchContext(
+            tuple(range(self.case.cards)), 0, self.name, str(self.model_path), self.folder
+        )
         self.workers = []
 
         self.memory = {"weights": 1000 * MIB, "kv_cache": 9000 * MIB}  # what a sleep frees, by tag

@@ -1,9 +1,9 @@
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
-from harness.backends.base import Options
+from harness.engines.detect import open_engine
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def plan(tmp_path):
     def make(axes, release="0.23.0", soc="a2", more=""):
         path = tmp_path / "matrix.yaml"
         path.write_text(f"backend: ascend\ncover: all\naxes: {{{axes}}}\n{more}")
-        backend = AscendBackend(Options(release=release, soc=soc))
-        return backend, Planner([read_matrix(path)], backend, None).plan("pr")
+        engine = open_engine(Options("ascend", release=release, soc=soc))
+        return engine, Planner([read_matrix(path)], engine, None).plan("pr")
 
     return make

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend, ascend_is_present
-from harness.backends.base import Options
+from harness.engines.detect import ascend_is_present, open_engine
 from harness.errors import HarnessError
+from harness.platforms.platform import Options
 
 # What tells 0.27 to 0.30 apart from the releases around them.
 RECENT_TREE = {
@@ -59,7 +59,7 @@ def engine(tmp_path, monkeypatch):
 
 
 def test_a_development_build_is_told_by_its_code(engine):
-    described = AscendBackend(Options(engine_python=engine({}), soc="a2")).describe()
+    described = open_engine(Options("ascend", engine_python=engine({}), soc="a2")).describe()
     assert described["vllm-ascend"] == "0.19.1rc2.dev1637+g182b75ea8 (like 0.28.0rc1)"
 
 
@@ -70,14 +70,14 @@ def test_an_engine_behind_vllm_with_no_driver_is_an_error(engine, tmp_path):
     python.with_name("vllm").chmod(0o755)
     assert ascend_is_present(Options())
     with pytest.raises(HarnessError, match="npu-smi"):
-        AscendBackend(Options())
+        open_engine(Options("ascend"))
 
 
 def test_a_plan_says_what_it_assumed_and_a_run_assumes_nothing(engine):
-    described = AscendBackend(Options(planning_only=True)).describe()
+    described = open_engine(Options("ascend", planning_only=True)).describe()
     assert described == {"vllm-ascend": "0.23.0.post1 (assumed)", "soc": "a2 (assumed)"}
     with pytest.raises(HarnessError, match="vllm-ascend is not installed"):
-        AscendBackend(Options(soc="a2"))
+        open_engine(Options("ascend", soc="a2"))
 
 
 @pytest.mark.parametrize(
@@ -91,13 +91,13 @@ def test_a_plan_says_what_it_assumed_and_a_run_assumes_nothing(engine):
 )
 def test_a_release_that_cannot_be_used_is_refused_by_name(release, words):
     with pytest.raises(HarnessError, match=words):
-        AscendBackend(Options(release=release, soc="a2"))
+        open_engine(Options("ascend", release=release, soc="a2"))
 
 
 def test_missing_cann_is_found_before_any_launch(engine):
     python = engine({"torch.py": "", "torch_npu.py": "raise ImportError('libhccl.so: cannot open')"})
     with pytest.raises(HarnessError, match=r"libhccl\.so: cannot open\n.*set_env\.sh"):
-        AscendBackend(Options(engine_python=python, soc="a2")).prepare(print)
+        open_engine(Options("ascend", engine_python=python, soc="a2")).prepare(print)
 
 
 @pytest.fixture
@@ -109,12 +109,12 @@ def case(plan):
 def test_a_modelscope_download_shows_its_size_and_happens_once(engine, case, tmp_path):
     options, shown = Options(engine_python=engine(with_modelscope(2e7)), soc="a2"), []
     for _ in range(2):
-        assert AscendBackend(options).fetch_model(case, shown.append) == tmp_path / "hub/owner/model"
+        assert open_engine(options).fetch_model(case, shown.append) == tmp_path / "hub/owner/model"
     assert shown == [f"downloading owner/model (0.02 GB) from ModelScope to {tmp_path / 'hub'}"]
 
 
 def test_a_download_too_large_for_the_disk_never_starts(engine, case, tmp_path):
-    backend = AscendBackend(Options(engine_python=engine(with_modelscope(10**16)), soc="a2"))
+    engine = open_engine(Options("ascend", engine_python=engine(with_modelscope(10**16)), soc="a2"))
     with pytest.raises(HarnessError, match="GB free"):
-        backend.fetch_model(case, print)
+        engine.fetch_model(case, print)
     assert not (tmp_path / "hub/owner").exists()

@@ -4,18 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend import npu_smi
-from harness.backends.base import Card, Site
-from harness.backends.node import Node
+from harness.engines.launch import LaunchContext, Node
 from harness.errors import HarnessError
+from harness.platforms import npu_smi
+from harness.platforms.platform import Card
 
 
 @pytest.fixture
 def launch(plan):
     def make(axes, site=None, **options):
-        backend, planned = plan(f"model: qwen3-30b-a3b, {axes}", **options)
+        engine, planned = plan(f"model: qwen3-30b-a3b, {axes}", **options)
         [case] = planned.cases
-        return backend.launch(case, replace(Site.example(case), **site or {}))
+        return engine.launch(case, replace(LaunchContext.example(case), **site or {}))
 
     return make
 
@@ -113,7 +113,7 @@ def test_a_dp_rank_spans_hosts_only_where_vllm_can(launch):
     ],
 )
 def test_the_release_s_own_reload_is_used_where_it_works(plan, release, model, methods):
-    backend, planned = plan(f"model: {model}, parallel: tp2, sleep: 1", release=release)
-    calls = backend.reload_calls(planned.cases[0], Path("/changed"))
+    engine, planned = plan(f"model: {model}, parallel: tp2, sleep: 1", release=release)
+    calls = engine.reload_calls(planned.cases[0], Path("/changed"))
     assert [call["method"] for call in calls] == methods
     assert all("/changed" in str(call) for call in calls)

@@ -5,12 +5,12 @@ from functools import cache
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
-from harness.backends.ascend.release import named_release, release_data
-from harness.backends.base import Options
+from harness.engines.ascend.release import named_release, release_data
+from harness.engines.detect import open_engine
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 
 PAGE = (SHIPPED / "docs" / "ascend.md").read_text()
 ROWS = [[cell.strip() for cell in line.split("|")[1:-1]] for line in PAGE.splitlines() if line[:2] == "| "]
@@ -23,7 +23,9 @@ def matrices():
 
 @cache
 def cases(release, tier):
-    return Planner(matrices(), AscendBackend(Options(release=release, soc="a2")), None).plan(tier).cases
+    return (
+        Planner(matrices(), open_engine(Options("ascend", release=release, soc="a2")), None).plan(tier).cases
+    )
 
 
 @pytest.mark.parametrize("release", ["0.11.0", "0.23.0", "0.35.0rc1"])

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import pytest
 
-from harness.backends.base import Card
 from harness.cards import host, leases
 from harness.cards.dispatcher import Dispatcher
 from harness.cards.packing import Job
 from harness.errors import HarnessError
+from harness.platforms.platform import Card
 
 
-class FakeBackend:
+class FakePlatform:
     def __init__(self, count=4, first_physical=0):
         self.state = [Card(n, f"npu{first_physical + n}", 65536) for n in range(count)]
         self.error = None
@@ -38,8 +38,8 @@ def locks(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def backend():
-    return FakeBackend()
+def platform():
+    return FakePlatform()
 
 
 @pytest.fixture
@@ -48,9 +48,9 @@ def said():
 
 
 @pytest.fixture
-def run(backend, said, request):
-    def start(*widths, limit=None, backend=backend):
-        dispatcher = Dispatcher(backend, limit, said.append)
+def run(platform, said, request):
+    def start(*widths, limit=None, platform=platform):
+        dispatcher = Dispatcher(platform, limit, said.append)
         dispatcher.queue = [Job(f"case{n}", width, 100) for n, width in enumerate(widths)]
         request.addfinalizer(dispatcher.close)
         return dispatcher
@@ -73,7 +73,7 @@ def test_two_runs_get_different_cards_and_a_third_says_whom_it_waits_for(run, sa
 
 
 def test_containers_agree_on_physical_cards(run):
-    assert lease(run(2, backend=FakeBackend(2, first_physical=2))).cards == (0, 1)
+    assert lease(run(2, platform=FakePlatform(2, first_physical=2))).cards == (0, 1)
     on_the_host = run(2, 2)
     assert [lease(on_the_host).cards, lease(on_the_host)] == [(0, 1), None]
 
@@ -119,37 +119,37 @@ def test_a_lease_lasts_until_the_last_process_that_inherited_it_dies(run):
     assert lease(waiting)
 
 
-def test_a_card_is_not_handed_on_until_its_memory_is_back(run, backend, said, monkeypatch):
+def test_a_card_is_not_handed_on_until_its_memory_is_back(run, platform, said, monkeypatch):
     dispatcher = run(4, 4)
     held = lease(dispatcher)
-    backend.set(1, busy=True)
+    platform.set(1, busy=True)
     held.release()
     assert lease(dispatcher) is None
     assert said == ["case1 waits for 4 aligned cards: card 1 is still holding the memory of its last case"]
-    backend.set(1, busy=False)
+    platform.set(1, busy=False)
     monkeypatch.setattr(host, "REREAD_SECONDS", 0)
     assert lease(dispatcher)
 
 
-def test_unhealthy_cards_and_those_of_outsiders_are_avoided(run, backend):
-    backend.set(0, healthy=False)
-    backend.set(1, busy=True)
+def test_unhealthy_cards_and_those_of_outsiders_are_avoided(run, platform):
+    platform.set(0, healthy=False)
+    platform.set(1, busy=True)
     assert lease(run(1)).cards == (2,)
 
 
-def test_a_case_that_waits_for_an_outsider_holds_up_nobody(run, backend):
-    backend.set(0, busy=True)
+def test_a_case_that_waits_for_an_outsider_holds_up_nobody(run, platform):
+    platform.set(0, busy=True)
     blocked = run(4, 1)
     assert lease(blocked).cards == (1,)
     assert lease(run(2)).cards == (2, 3)
 
 
-def test_a_case_with_no_healthy_group_is_refused_at_once(run, backend):
-    backend.set(3, healthy=False)
+def test_a_case_with_no_healthy_group_is_refused_at_once(run, platform):
+    platform.set(3, healthy=False)
     assert str(lease(run(4))) == "case0 needs 4 aligned cards, but card 3 is unhealthy."
 
 
-def test_a_wait_has_a_deadline_and_leaves_no_reservation(run, backend, locks, monkeypatch):
+def test_a_wait_has_a_deadline_and_leaves_no_reservation(run, platform, locks, monkeypatch):
     monkeypatch.setenv("NPU_MATRIX_WAIT", "0")
     lease(run(2))
     with pytest.raises(
@@ -159,10 +159,10 @@ def test_a_wait_has_a_deadline_and_leaves_no_reservation(run, backend, locks, mo
     assert not list(locks.glob("*.wait"))
 
 
-def test_no_card_is_given_while_the_driver_cannot_be_read(run, backend, said):
+def test_no_card_is_given_while_the_driver_cannot_be_read(run, platform, said):
     dispatcher = run(4, 4)
     lease(dispatcher).release()
-    backend.error = "npu-smi failed"
+    platform.error = "npu-smi failed"
     assert lease(dispatcher) is None
     assert "are in an unknown state (npu-smi failed)" in said[0]
 

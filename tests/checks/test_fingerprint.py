@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
-from harness.backends.base import Options
-from harness.backends.fingerprint import describe_code, find_packages
+from harness.engines.detect import open_engine
+from harness.engines.fingerprint import describe_code, find_packages
+from harness.platforms.platform import Options
 
 
 @pytest.fixture
@@ -64,5 +64,5 @@ def test_packages_are_found_where_the_interpreter_would_import_them(site):
 
 def test_a_run_has_a_fingerprint_and_a_plan_spends_no_time_on_one(standin_host):
     engine = {"engine_python": standin_host.engine_python, "soc": "a2"}
-    assert "fingerprint" in AscendBackend(Options(**engine)).describe()
-    assert "fingerprint" not in AscendBackend(Options(**engine, planning_only=True)).describe()
+    assert "fingerprint" in open_engine(Options("ascend", **engine)).describe()
+    assert "fingerprint" not in open_engine(Options("ascend", **engine, planning_only=True)).describe()

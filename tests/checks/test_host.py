@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.backends.base import Launch
-from harness.backends.cpu.install import installed_python
-from harness.backends.generated import generated_model
+from harness.engines.cpu.install import installed_python
+from harness.engines.launch import Launch
 from harness.files import ENGINE_PATH
+from harness.models.generated import generated_model
 from harness.references import choice, resources
 from harness.references import transformers as host
 from harness.references.choice import References
@@ -37,9 +37,9 @@ class Machine:
             f"echo '{REFERENCE.model_dump_json()}' > $3\n"
         )
         python.chmod(0o755)
-        self.backend = SimpleNamespace(
-            engine_python=python,
-            emulated=False,
+        self.engine = SimpleNamespace(
+            python=python,
+            platform=SimpleNamespace(emulated=False),
             launch=lambda case, site: Launch(("vllm", "serve"), {}),
             fetch_model=lambda case, progress: self.weights,
         )
@@ -50,7 +50,7 @@ class Machine:
         host._find_build.cache_clear()
         self.runs += 1
         arguments = (
-            SimpleNamespace(backend=self.backend),
+            SimpleNamespace(engine=self.engine),
             self.folder,
             self.folder / f"run{self.runs}",
             print,
@@ -88,7 +88,7 @@ def test_it_is_computed_again_only_when_transformers_or_our_script_changes(machi
     assert len(machine.starts) == 1
     (machine.site / "transformers/modeling.py").write_text("edited in place")
     machine.run()
-    monkeypatch.setattr(host, "_SCRIPT", machine.backend.engine_python)
+    monkeypatch.setattr(host, "_SCRIPT", machine.engine.python)
     machine.run()
     assert len(machine.starts) == 3
 

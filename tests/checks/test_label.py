@@ -5,19 +5,19 @@ import pytest
 from harness.checks.label import check_label, layout_mismatches
 from harness.errors import Findings
 from harness.matrix.parallel import Parallel
+from tests.evidence import evidence
 
 
 def workers(dp, tp, local_experts=None, dtype="bfloat16"):
     return [
-        {
-            "dp_rank": dp_rank,
-            "rank": rank,
-            "tp": {"rank": rank, "size": tp},
-            "pp": {"rank": 0, "size": 1},
-            "dp": {"size": dp if local_experts else 1},
-            "experts": local_experts and {"local": local_experts, "total": 8},
-            "dtype": dtype,
-        }
+        evidence(
+            dp_rank=dp_rank,
+            rank=rank,
+            tp={"rank": rank, "size": tp},
+            dp={"rank": 0, "size": dp if local_experts else 1},
+            experts=local_experts and {"local": local_experts, "total": 8},
+            dtype=dtype,
+        )
         for dp_rank in range(dp)
         for rank in range(tp)
     ]
@@ -56,9 +56,8 @@ def test_other_workers_are_named(layout, reports, words):
 def test_each_mismatch_is_a_finding_of_its_own():
     server = SimpleNamespace(
         case=SimpleNamespace(parallel=Parallel(), dtype="float16"),
-        evidence=lambda: workers(1, 1),
-        backend=SimpleNamespace(disprove=lambda case, workers, log: ["it replayed none", "found ND"]),
-        log=None,
+        read_evidence=lambda: workers(1, 1),
+        engine=SimpleNamespace(verify=lambda case, workers: ["it replayed none", "found ND"]),
     )
     with pytest.raises(Findings) as raised:
         check_label(SimpleNamespace(server=server, single_answers=[]))

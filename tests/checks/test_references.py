@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from harness.backends.base import Launch
+from harness.engines.launch import Launch
 from harness.errors import HarnessError
 from harness.references import other_case as peer
 from harness.references.cache import Cache
@@ -37,15 +37,16 @@ class Bench:
         self.folder = folder
         self.weights = folder / "weights"
         self.weights.mkdir()
-        self.engine = {"vllm": "0.23.0", "fingerprint": "a"}
+        self.versions = {"vllm": "0.23.0", "fingerprint": "a"}
         launch = Launch(("vllm", "serve"), {})
-        self.backend = SimpleNamespace(describe=self.engine.copy, chip="a2", launch=lambda case, site: launch)
+        self.engine = SimpleNamespace(describe=self.versions.copy, launch=lambda case, site: launch)
+        self.engine.platform = SimpleNamespace(chip="a2")
         self.launches = 0
         self.faults = []  # one for each of the next launches
         self.error = lambda step: 0
 
     def new_run(self):
-        self.run = peer.PeerReferences(self.backend, Cache(self.folder / "results"), print)
+        self.run = peer.PeerReferences(self.engine, Cache(self.folder / "results"), print)
         self.run.forget_failures()
         return self
 
@@ -93,9 +94,9 @@ def test_two_port_clashes_cost_one_case_and_not_the_next(bench):
 @pytest.mark.parametrize(
     ("change", "launches"),
     [
-        (lambda bench, patch: bench.engine.update(fingerprint="b"), 2),
+        (lambda bench, patch: bench.versions.update(fingerprint="b"), 2),
         (lambda bench, patch: patch.setenv("HCCL_DETERMINISTIC", "true"), 2),
-        (lambda bench, patch: setattr(bench.backend, "chip", "emulated"), 2),
+        (lambda bench, patch: setattr(bench.engine.platform, "chip", "emulated"), 2),
         (lambda bench, patch: (bench.weights / "config.json").write_text("{}"), 2),
         (lambda bench, patch: (bench.weights / ".mdl").write_text("looked up again"), 1),
         (lambda bench, patch: patch.setenv("GITHUB_RUN_ID", "the next"), 1),
@@ -110,9 +111,9 @@ def test_a_cached_reference_lasts_until_something_could_change_it(bench, monkeyp
 
 
 def test_nothing_is_cached_from_an_engine_that_was_edited_during_the_run(bench):
-    bench.error = lambda step: bench.engine.update(fingerprint="b") or 0
+    bench.error = lambda step: bench.versions.update(fingerprint="b") or 0
     bench.get()
-    bench.engine["fingerprint"] = "a"
+    bench.versions["fingerprint"] = "a"
     bench.new_run().get()
     assert bench.launches == 2
 

@@ -22,7 +22,7 @@ class SleepyServer(FakeServer):
     def __init__(self, level, by_memory=True, **axes):
         self.sleeps, self.loads = 0, []
         super().__init__(make_case(sleep=level, **axes))
-        self.backend.sleep_frees_memory = by_memory
+        self.engine.platform.sleep_frees_memory = by_memory
         self.after_waking = lambda: None
 
     def sleep(self, level):
@@ -82,7 +82,7 @@ def test_a_reload_does_not_hide_a_weight_damaged_at_level_1(cycle):
 @pytest.mark.parametrize("cycle", [3, 4])
 def test_a_release_that_cannot_reload_says_so_and_still_has_four_cycles(cycle):
     server = SleepyServer(1)
-    server.backend.reload_calls = lambda case, weights: []
+    server.engine.reload_calls = lambda case, weights: []
     assert run_cycles(server).not_judged == ["changed weights: this release cannot reload them"]
     server.logprob_error = lambda step: 0.1 * (server.sleeps == 4 + cycle)
     with pytest.raises(AssertionError, match=f"after sleep cycle {cycle} differ.*suspect a derived copy"):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.matrix.parallel import Parallel
+from tests.evidence import LIMITS, evidence
 
 MIB = 2**20
 
@@ -21,12 +22,10 @@ class ToyServer:
     def __init__(self, *, dp=1, pin=True, sleep=0, error=lambda step: 0, **limits):
         self.case = toy_case()
         self.case.parallel, self.case.cards, self.case.sleep = Parallel(dp=dp), dp, sleep
-        self.backend = SimpleNamespace(honours_rank_pin=pin, sleep_frees_memory=True, wake_refusal="NZ is on")
-        self.backend.precision = lambda case: case.dtype
-        usual = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 128, "block_size": 16}
-        self.workers = [
-            {"experts": None, "limits": {**usual, "prefix_caching": False, "capture_sizes": [], **limits}}
-        ]
+        self.engine = SimpleNamespace(honours_rank_pin=pin, wake_refusal="NZ is on")
+        self.engine.platform = SimpleNamespace(sleep_frees_memory=True)
+        self.engine.precision = lambda case: case.dtype
+        self.workers = [evidence(limits=LIMITS | limits)]
         self.error = error
         self.garble = lambda body, choices: None  # may change a reply before it is sent
         self.balancer = itertools.cycle(range(dp))
@@ -86,13 +85,13 @@ class ToyServer:
         self.served[rank] += 1
         tokens = list(prompt.encode() if isinstance(prompt, str) else prompt)
         start = len(tokens)
-        size = self.workers[0]["limits"]["block_size"]
+        size = self.workers[0].limits.block_size
         blocks = {tuple(tokens[:end]) for end in range(size, start, size)}
         self.hits += size * max(0, len(blocks & self.blocks) - self.dropped_blocks)
         self.blocks |= blocks
         for _ in range(body["max_tokens"]):
             tokens += body.get("allowed_token_ids") or [self.says or 97 + _hash(tokens) % 26]
-        assert len(tokens) <= self.workers[0]["limits"]["max_model_len"]
+        assert len(tokens) <= self.workers[0].limits.max_model_len
         logprobs = [
             -_hash(tokens[max(0, at - 4) : at + 1]) / 2**30
             + self.error(SimpleNamespace(rank=rank, position=at, decode=at > start, body=body, index=index))

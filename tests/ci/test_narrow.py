@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.base import Options
-from harness.backends.detect import open_backend
 from harness.diagnose.narrow import Narrowing, answer
+from harness.engines.detect import open_engine
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.results.record import CheckResult
 from tests.results.runs import CRASH, result
 
@@ -32,8 +32,8 @@ axes:
 @pytest.fixture
 def narrow(tmp_path):
     (tmp_path / "m.yaml").write_text(MATRIX)
-    backend = open_backend(Options("ascend", release="0.23.0", soc="a2", planning_only=True))
-    planner = Planner([read_matrix(tmp_path / "m.yaml")], backend, None)
+    engine = open_engine(Options("ascend", release="0.23.0", soc="a2", planning_only=True))
+    planner = Planner([read_matrix(tmp_path / "m.yaml")], engine, None)
 
     def search(says):
         tried = ["m-dp2_tp2_ep-acl_decode-sleep2-aiv"]

@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
-from harness.backends.ascend.release import Release, named_release
-from harness.backends.base import Options, Site
+from harness.engines.ascend.release import Release, named_release
+from harness.engines.detect import open_engine
+from harness.engines.launch import LaunchContext
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
 from harness.matrix.settings import SOCS
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from tests.contract.sources import RELEASES, source_of
 
 
@@ -21,17 +22,17 @@ class Published:
     ascend: Path
     vllm: Path
 
-    def backend(self, soc="a2"):
-        backend = AscendBackend(Options(release=str(self.release), soc=soc))
+    def engine(self, soc="a2"):
+        engine = open_engine(Options("ascend", release=str(self.release), soc=soc))
         # Launches are checked on 0.12 too, where one fixed line is enough to let them run.
-        backend._release = replace(self.release, features=self.release.features | {"prompt_logprobs"})
-        return backend
+        engine._release = replace(self.release, features=self.release.features | {"prompt_logprobs"})
+        return engine
 
     def launches(self, socs=SOCS):
-        for backend in map(self.backend, socs):
-            planner = Planner(shipped_matrices(), backend, None)
+        for engine in map(self.engine, socs):
+            planner = Planner(shipped_matrices(), engine, None)
             for case in planner.plan("pr").cases + planner.plan("nightly").cases:
-                yield case, backend.launch(case, Site.example(case))
+                yield case, engine.launch(case, LaunchContext.example(case))
 
     def text(self, files):
         """Of the files that match, under vllm/ or anywhere in the plugin's distribution."""

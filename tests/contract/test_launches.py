@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend.launch import NZ_VARIABLE
-from harness.backends.ascend.proof import converts
-from harness.backends.ascend.release import CUDAGRAPH_MODES
+from harness.engines.ascend.launch import NZ_VARIABLE
+from harness.engines.ascend.release import CUDAGRAPH_MODES
+from harness.engines.ascend.verify import converts
 from harness.files import ENGINE_PATH
 from harness.lint.settings.ascend import lint_ascend
 

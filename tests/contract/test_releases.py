@@ -5,10 +5,10 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from harness.backends.ascend.npu_smi import Device
-from harness.backends.ascend.release import release_data, release_of_tree
+from harness.engines.ascend.release import release_data, release_of_tree
 from harness.files import SHIPPED
 from harness.matrix.catalog import read_catalog
+from harness.platforms.npu_smi import Device
 
 pytestmark = pytest.mark.contract
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
+from harness.engines.ascend.engine import AscendEngine
 from harness.files import ENGINE_PATH
 
 pytestmark = pytest.mark.contract
@@ -16,7 +16,7 @@ WORKER = "vllm_ascend/worker/worker*.py"
 RELIED_ON = [
     (None, WORKER, [r"def get_model\(|class NPUWorker\(GPUWorker\)"]),
     (None, "vllm/v1/worker/gpu_worker.py", [r"def get_model\("]),
-    (None, WORKER, [re.escape(AscendBackend.wake_refusal), r"self\.model_runner\b"]),
+    (None, WORKER, [re.escape(AscendEngine.wake_refusal), r"self\.model_runner\b"]),
     (None, WORKER, [r"^import torch_npu", r"mem_get_info\(", r"def sleep\(", r"def wake_up\("]),
     (None, "vllm_ascend/compilation/acl_graph.py", [r"\.replay\(\)", r"context\.cudagraph_runtime_mode"]),
     (None, "vllm_ascend/compilation/*graph.py", [r"torch\.npu\.NPUGraph"]),
@@ -65,8 +65,8 @@ def test_what_is_relied_on_is_there(published):
 
 def test_each_reload_call_names_a_method_of_the_worker_or_its_extension(published):
     extension = "".join(file.read_text() for file in ENGINE_PATH.glob("npu_matrix_engine/*.py"))
-    backend, code = published.backend(), published.text(WORKER) + extension
+    engine, code = published.engine(), published.text(WORKER) + extension
     for case in (case for case, _ in published.launches(["a2"]) if case.sleep and case.expect == "pass"):
-        calls = backend.reload_calls(case, Path("weights"))
+        calls = engine.reload_calls(case, Path("weights"))
         assert calls or (case.sleep == 1 and case.model.quantization), case
         assert all(f"def {call['method']}(" in code for call in calls), case

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from harness.backends.downloads import fetch_weights
 from harness.errors import HarnessError
+from harness.models.download import fetch_weights
 
 SHARDS = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
 INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))})

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from harness.backends import environments
-from harness.backends.base import Options
-from harness.backends.cpu import install
-from harness.backends.cpu.backend import CpuBackend
-from harness.backends.pip_settings import uv_settings
 from harness.cli.main import main
+from harness.engines import environments
+from harness.engines.cpu import install
+from harness.engines.detect import open_engine
+from harness.engines.environments import uv_settings
 from harness.errors import HarnessError
+from harness.platforms.platform import Options
 
 
 @pytest.fixture
@@ -39,11 +39,11 @@ def uv_calls(monkeypatch, tmp_path):
 
 
 def test_without_an_engine_planning_works_and_running_names_the_remedy(uv_calls):
-    backend = CpuBackend(Options())
-    assert backend.describe() == {"vllm": "0.32.0+cpu (assumed)"}
-    assert backend.lint([]) == {}
+    engine = open_engine(Options("cpu"))
+    assert engine.describe() == {"vllm": "0.32.0+cpu (assumed)"}
+    assert engine.lint([]) == {}
     with pytest.raises(HarnessError, match="Run: npu-matrix setup-cpu"):
-        backend.prepare(print)
+        engine.prepare(print)
 
 
 def test_two_at_once_and_one_after_install_once(uv_calls):
@@ -53,7 +53,7 @@ def test_two_at_once_and_one_after_install_once(uv_calls):
             step(thread)
     install.install(print)
     assert [call[0] for call in uv_calls] == ["venv", "pip", "pip"]
-    CpuBackend(Options()).prepare(print)
+    open_engine(Options("cpu")).prepare(print)
 
 
 def test_an_interrupted_installation_does_not_count_and_is_done_again(uv_calls, monkeypatch):
@@ -64,9 +64,9 @@ def test_an_interrupted_installation_does_not_count_and_is_done_again(uv_calls, 
         patch.setattr(environments, "declare_package", interrupt)
         assert main(["setup-cpu"]) == 130
     with pytest.raises(HarnessError, match="not installed"):
-        CpuBackend(Options()).prepare(print)
+        open_engine(Options("cpu")).prepare(print)
     install.install(print)
-    assert CpuBackend(Options()).describe() == {"vllm": "0.32.0+cpu"}
+    assert open_engine(Options("cpu")).describe() == {"vllm": "0.32.0+cpu"}
 
 
 def test_what_the_host_lacks_is_named_before_any_download(uv_calls, monkeypatch, capsys):

@@ -9,18 +9,18 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.backends.base import Options
-from harness.backends.cpu.backend import CpuBackend
+from harness.engines.detect import open_engine
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.services.errors import ServerFault
 from harness.services.starter import Starter
 from tests.services.processes import alive
 
 pytestmark = pytest.mark.engine
 
-BACKEND = CpuBackend(Options())
+BACKEND = open_engine(Options("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +92,6 @@ def test_a_launch_that_the_engine_rejects_is_told_with_its_cause(start, tmp_path
 
 def test_a_cold_start_answers_as_a_warm_one(start):
     case_id = "tiny_qwen-tp2-eager-sleep0"
-    with contextlib.closing(Starter(CpuBackend(Options(cold=True)))) as cold:
+    with contextlib.closing(Starter(open_engine(Options("cpu", cold=True)))) as cold:
         server = start(case_id, starter=cold)
     assert complete(server) == complete(start(case_id))

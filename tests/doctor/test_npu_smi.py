@@ -1,7 +1,7 @@
 import pytest
 
-from harness.backends.ascend import npu_smi
 from harness.errors import HarnessError
+from harness.platforms import npu_smi
 
 # A container that was given the host's boards 3 and 5.
 TABLE = """\

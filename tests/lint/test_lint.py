@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.base import Options
-from harness.backends.detect import open_backend
 from harness.cli.main import main
+from harness.engines.detect import open_engine
 from harness.files import SHIPPED
 from harness.lint.files import findings_by_case
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 
 HEAD = "backend: ascend\nmodels: {toy: {source: org/toy}}\naxes:\n  model: [toy]\n"
 
@@ -150,10 +150,10 @@ def test_each_matrix_is_linted_by_its_own_backend(matrix, lint, standin_host, tm
 
 def test_a_finding_touches_only_the_cases_launched_with_it(matrix):
     text = "#\n  knob: {kept: {}, removed: {env: {VLLM_NOPE: null}}}\nenv: {VLLM_NOPE: 1}"
-    backend = open_backend(Options(release="0.23.0", planning_only=True))
-    cases = Planner([read_matrix(matrix(text))], backend, None).plan("pr").cases
+    engine = open_engine(Options(release="0.23.0", planning_only=True))
+    cases = Planner([read_matrix(matrix(text))], engine, None).plan("pr").cases
     assert len(cases) == 2
-    assert list(findings_by_case(backend, cases)) == ["toy-kept"]
+    assert list(findings_by_case(engine, cases)) == ["toy-kept"]
 
 
 @pytest.mark.parametrize("release", ["0.11.0", "0.23.0.post1", "0.35.0rc1"])

@@ -9,9 +9,9 @@ from packaging.version import Version
 from ruamel.yaml import YAML
 from ruamel.yaml.tokens import ScalarToken
 
-from harness.backends.ascend.release import named_release
-from harness.backends.cpu.install import installed_python
 from harness.documents import Document
+from harness.engines.ascend.release import named_release
+from harness.engines.cpu.install import installed_python
 from harness.lint.settings.ascend import lint_ascend
 from harness.lint.settings.linter import lint_vllm
 from harness.lint.settings.scan import scan

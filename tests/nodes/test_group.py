@@ -7,12 +7,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.backends.base import Options
-from harness.backends.cpu.backend import CpuBackend
 from harness.cli.main import main
+from harness.engines.cpu.engine import CpuEngine
 from harness.errors import HarnessError
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
+from harness.platforms.cpu import CpuPlatform
+from harness.platforms.platform import Options
 from harness.services.multinode import member as link
 from harness.services.multinode.follower import Follower
 from harness.services.multinode.leader import GroupStarter
@@ -21,12 +22,13 @@ from harness.services.multinode.member import Member, fingerprint
 NEVER_READY = "echo pid $$; exec sleep 60"
 
 
-class ScriptBackend(CpuBackend):
+class ScriptEngine(CpuEngine):
     def __init__(self, rank, script, version):
         engine = Path(f"engine{rank}").absolute()
         engine.write_text(f"#!/bin/sh\n{script}\n")
         engine.chmod(0o755)
-        super().__init__(Options(engine_python=engine, cold=True))
+        options = Options(engine_python=engine, cold=True)
+        super().__init__(options, CpuPlatform(options))
         self.version = version
 
     def describe(self):
@@ -42,11 +44,11 @@ class ScriptBackend(CpuBackend):
 class Host:
     def __init__(self, port, rank, script=NEVER_READY, version="1", wait=10):
         self.member = Member(2, rank, "127.0.0.2", port, wait)
-        self.planner = Planner(load_matrices(None), ScriptBackend(rank, script, version), None)
+        self.planner = Planner(load_matrices(None), ScriptEngine(rank, script, version), None)
         self.case = self.planner.case("tiny_qwen-tp2-eager")
 
     def lead(self):
-        with closing(GroupStarter(self.planner.backend, self.member)) as starter:
+        with closing(GroupStarter(self.planner.engine, self.member)) as starter:
             starter.start(self.case, (0,), (), Path.cwd(), print)
 
     def follow(self):
@@ -108,7 +110,7 @@ def test_a_follower_stops_its_engine_when_the_leader_goes(background, port):
         with closing(link.Link(listener.accept()[0])) as ours:
             assert ours.receive() == {"rank": 1}
             order = {"case": leader.case.id, "name": "n", "count": 2, "leader": "127.0.0.2", "ports": [1, 2]}
-            ours.send(start={**order, "fingerprint": fingerprint(leader.planner.backend, leader.case)})
+            ours.send(start={**order, "fingerprint": fingerprint(leader.planner.engine, leader.case)})
             engine = int(ours.receive()["log"].split()[1])
     with pytest.raises(HarnessError, match="the leader closed its connection"):
         following.result()
@@ -118,7 +120,7 @@ def test_a_follower_stops_its_engine_when_the_leader_goes(background, port):
 def test_a_rank_outside_the_group_is_refused(project, port):
     leader = Host(port, 0)
     with (
-        closing(GroupStarter(leader.planner.backend, leader.member)),
+        closing(GroupStarter(leader.planner.engine, leader.member)),
         pytest.raises(HarnessError, match="no free rank 2"),
     ):
         Host(port, 2).follow()

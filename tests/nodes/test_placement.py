@@ -8,8 +8,8 @@ import jsonschema
 import pytest
 import yaml
 
-from harness.backends.node import Node, node_count
 from harness.cli.main import main
+from harness.engines.launch import Node, node_count
 from harness.matrix.parallel import Parallel
 
 POOLS = """

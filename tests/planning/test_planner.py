@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from harness.backends.base import Options
-from harness.backends.detect import open_backend
+from harness.engines.detect import open_engine
 from harness.errors import HarnessError, InputError
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 
 MODELS = """
 backend: ascend
@@ -22,8 +22,8 @@ def planner(tmp_path):
         paths = [tmp_path / f"m{number}.yaml" for number in range(len(texts))]
         for path, text in zip(paths, texts, strict=True):
             path.write_text(MODELS + text, encoding="utf-8")
-        backend = open_backend(Options("ascend", release=release, soc=soc, planning_only=True))
-        return Planner([read_matrix(path) for path in paths], backend, cards)
+        engine = open_engine(Options("ascend", release=release, soc=soc, planning_only=True))
+        return Planner([read_matrix(path) for path in paths], engine, cards)
 
     return planner
 

@@ -12,10 +12,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
-from harness.backends.base import Card
 from harness.cli.main import main
+from harness.engines.ascend.engine import AscendEngine
 from harness.files import write_atomically
+from harness.platforms.ascend import AscendPlatform
+from harness.platforms.platform import Card
 from harness.results.record import load_run
 
 MATRIX = """
@@ -33,18 +34,21 @@ PACKAGED = {
 POOLS = "pools: {a2: {label: two, cards: 2, soc: a2, release: 0.23.0}}"
 
 
-class NoEngine(AscendBackend):
+class TwoCards(AscendPlatform):
+    def cards(self):
+        return [Card(id=number, lock_name=f"card{number}", memory_mb=65536) for number in range(2)]
+
+
+class NoEngine(AscendEngine):
     """Plans as Ascend does, and has nothing to prepare."""
 
     def __init__(self, options):
-        super().__init__(replace(options, release="0.23.0", soc="a2", planning_only=True, emulate=False))
-        self.emulated = options.emulate
+        options = replace(options, release="0.23.0", soc="a2", planning_only=True)
+        super().__init__(options, TwoCards(options))
+        self.platform.emulated = options.emulate
 
     def describe(self):
         return {"vllm-ascend": "0.23.0"}
-
-    def cards(self):
-        return [Card(id=number, lock_name=f"card{number}", memory_mb=65536) for number in range(2)]
 
     def prepare(self, progress):
         pass
@@ -90,7 +94,7 @@ class Project:
         for module in ("harness.results.suites", "harness.cli.run", "harness.plugin.collection"):
             monkeypatch.setattr(f"{module}.PACKAGED", folder / "packaged")
         for module in ("harness.plugin.state", "harness.cli.narrow"):
-            monkeypatch.setattr(f"{module}.open_backend", NoEngine)
+            monkeypatch.setattr(f"{module}.open_engine", NoEngine)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
         monkeypatch.setenv("NPU_MATRIX_CACHE", str(folder / "cache"))
         monkeypatch.setenv("PYTEST_PLUGINS", "")  # so one process, with no xdist

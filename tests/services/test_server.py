@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from harness.backends.ascend.backend import AscendBackend
-from harness.backends.base import Options
+from harness.engines.detect import open_engine
 from harness.errors import HarnessError
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
+from harness.platforms.platform import Options
 from harness.services import watchdog
 from harness.services.errors import EngineFailed, RequestFailed, ServerFault
 from harness.services.starter import Starter
@@ -32,10 +32,10 @@ def start(standin_host, monkeypatch, tmp_path):
         matrix = standin_host.write_matrix(
             "axes: {model: toy, parallel: dp2, graph: eager, nz: 0}" + settings
         )
-        backend = AscendBackend(Options())
-        backend.warm_start = warm
-        case = Planner(load_matrices([matrix]), backend, None).case("toy-dp2-eager-nz0")
-        starter = stack.enter_context(contextlib.closing(Starter(backend)))
+        engine = open_engine(Options("ascend"))
+        engine.warm_start = warm
+        case = Planner(load_matrices([matrix]), engine, None).case("toy-dp2-eager-nz0")
+        starter = stack.enter_context(contextlib.closing(Starter(engine)))
         server = starter.start(case, (0, 1), [], tmp_path / "case", print)
         stack.callback(server.stop)
         return server
@@ -57,7 +57,7 @@ def test_a_server_answers_past_any_proxy_and_is_gone_after_stop(start):
     server = start(http_proxy="not a proxy", HTTP_PROXY="not a proxy", HF_TOKEN="hf_not_for_logs")
     assert complete(server)["usage"]["completion_tokens"] == 2
     assert [worker["dp_rank"] for worker in server.evidence()] == [0, 1]
-    assert server.workers[1]["ascend"]["graph_mode"] == "NONE"
+    assert server.workers[1].ascend.graph_mode == "NONE"
     first, last = server.stream("/v1/completions", {"prompt": "Hi", "max_tokens": 2, "stream": True})
     assert (json.loads(first)["usage"]["completion_tokens"], last) == (2, "[DONE]")
     with pytest.raises(RequestFailed, match="/v1/completions answered HTTP 404"):

@@ -8,7 +8,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.backends.ascend.release import named_release
+from harness.engines.ascend.release import named_release
 from harness.files import SHIPPED, write_atomically
 from tests.standin.install import install_stack, write
 

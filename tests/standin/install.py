@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from harness.backends.ascend.release import release_data
+from harness.engines.ascend.release import release_data
 from harness.lint.settings.snapshots import shipped
 
 

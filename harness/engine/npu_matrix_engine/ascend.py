@@ -1,4 +1,4 @@
-"""What a worker on an NPU says about itself. `harness.backends.ascend.proof` judges it."""
+"""What a worker on an NPU says about itself. `harness.engines.ascend.verify` judges it."""
 
 from __future__ import annotations
 

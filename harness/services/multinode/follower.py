@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from harness.backends.base import Progress
 from harness.cards.dispatcher import Dispatcher
 from harness.cards.durations import Durations
 from harness.cards.leases import Lease
@@ -18,6 +17,7 @@ from harness.services.errors import ServerFault
 from harness.services.multinode.member import Link, LinkLost, Member, Message, fingerprint
 from harness.services.server import Server
 from harness.services.starter import Starter
+from harness.terminal import Progress
 
 _RELAY_SECONDS = 0.05
 _RELAY_CHARACTERS = 1 << 16
@@ -27,21 +27,23 @@ class Follower:
     def __init__(self, member: Member, planner: Planner, progress: Progress) -> None:
         self._member = member
         self._planner = planner
-        self._backend = planner.backend
+        self._engine = planner.engine
         self._progress = progress
 
     def follow(self, case: Case, card_limit: int | None) -> None:
         """Joins only once it has the model and its cards, so that a launch never waits for them."""
-        self._backend.prepare(self._progress)
-        self._backend.fetch_model(case, self._progress)
+        self._engine.prepare(self._progress)
+        self._engine.fetch_model(case, self._progress)
         with ExitStack() as held:
-            dispatcher = held.enter_context(closing(Dispatcher(self._backend, card_limit, self._progress)))
+            dispatcher = held.enter_context(
+                closing(Dispatcher(self._engine.platform, card_limit, self._progress))
+            )
             width = min(case.cards, dispatcher.capacity)
-            lease = dispatcher.wait_for(Job(case.id, width, Durations(self._backend).seconds(case)))
+            lease = dispatcher.wait_for(Job(case.id, width, Durations(self._engine).seconds(case)))
             held.callback(lease.release)
             self._progress(f"node {self._member.rank} joins the leader at {self._member.leader}")
             link = held.enter_context(closing(Link(self._member.connect())))
-            starter = held.enter_context(closing(Starter(self._backend)))
+            starter = held.enter_context(closing(Starter(self._engine)))
             folder = Path(held.enter_context(tempfile.TemporaryDirectory()))  # the leader keeps the log
             engine = held.enter_context(ExitStack())
             link.send(rank=self._member.rank)
@@ -59,7 +61,7 @@ class Follower:
 
     def _spawn(self, starter: Starter, order: Message, lease: Lease, address: str, folder: Path) -> Server:
         case = self._planner.case(order["case"])
-        for part, ours in fingerprint(self._backend, case).items():
+        for part, ours in fingerprint(self._engine, case).items():
             if order["fingerprint"].get(part) != ours:
                 raise HarnessError(
                     f"its {part} is {ours}, and the leader's is {order['fingerprint'].get(part)}"

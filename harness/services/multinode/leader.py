@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.backends.base import Backend, Progress, Site
-from harness.backends.node import node_count
 from harness.diagnose.triage import Cause
+from harness.engines.engine import Engine
+from harness.engines.launch import LaunchContext, node_count
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
@@ -18,13 +18,14 @@ from harness.services.blame import Ending
 from harness.services.multinode.member import Link, LinkLost, Member, Message, fingerprint
 from harness.services.server import Server
 from harness.services.starter import Starter
+from harness.terminal import Progress
 
 _PARTING_SECONDS = 90  # for a follower to stop its engine and send the end of its log
 
 
 class GroupStarter(Starter):
-    def __init__(self, backend: Backend, member: Member) -> None:
-        super().__init__(backend)
+    def __init__(self, engine: Engine, member: Member) -> None:
+        super().__init__(engine)
         self.hosts = member.hosts
         self._member = member
         self._listener = member.listen()
@@ -36,7 +37,7 @@ class GroupStarter(Starter):
         self._server: Server | None = None  # the latest that spans hosts
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> Site:
+    def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> LaunchContext:
         site = super().site(case, cards, progress)
         # Before a reference on one host, too, which would be wasted on a group that never forms.
         self._wait_for_followers(progress)
@@ -52,12 +53,12 @@ class GroupStarter(Starter):
         node = self._member.node(count, self._address, self._free_ports(), self._address)
         return replace(site, cards=cards[: case.cards // count], node=node)
 
-    def spawn(self, case: Case, site: Site, lease_fds: Sequence[int], folder: Path) -> Server:
+    def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
         if not (node := site.node):
             return super().spawn(case, site, lease_fds, folder)
         order = {
             "case": case.id,
-            "fingerprint": fingerprint(self._backend, case),
+            "fingerprint": fingerprint(self._engine, case),
             "name": site.served_name,
             "count": node.count,
             "leader": node.leader,

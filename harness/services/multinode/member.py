@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from harness.backends.base import Backend
-from harness.backends.node import Node
+from harness.engines.engine import Engine
+from harness.engines.launch import Node
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 
@@ -77,10 +77,10 @@ class Member:
             time.sleep(0.2)
 
 
-def fingerprint(backend: Backend, case: Case) -> dict[str, str]:
+def fingerprint(engine: Engine, case: Case) -> dict[str, str]:
     """What must be the same on every host. The settings are hashed, since they may hold secrets."""
     settings = json.dumps([case.serve, case.additional_config, case.env], sort_keys=True)
-    return {**backend.describe(), "matrix": hashlib.sha256(settings.encode()).hexdigest()[:8]}
+    return {**engine.describe(), "matrix": hashlib.sha256(settings.encode()).hexdigest()[:8]}
 
 
 def _interface_of(address: str) -> str:

@@ -1,1 +1,0 @@
-"""How a case is launched and proven on each kind of hardware."""

@@ -1,0 +1,1 @@
+"""Builds of vLLM: which release each is, how it is launched, and which settings it reads."""

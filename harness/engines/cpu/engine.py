@@ -1,0 +1,157 @@
+"""vLLM's CPU build as an engine."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from harness.engines.cpu import install
+from harness.engines.engine import Engine
+from harness.engines.evidence import Evidence
+from harness.engines.fingerprint import describe_code, find_packages
+from harness.engines.launch import Launch, LaunchContext, vllm_launch
+from harness.engines.rules import Exclusion, Kind, Rule
+from harness.files import cache_folder
+from harness.lint.finding import Finding
+from harness.lint.settings.linter import lint_vllm
+from harness.matrix.case import GRAPHS, Case, Layer
+from harness.matrix.models import Model
+from harness.matrix.parallel import Parallel
+from harness.models.download import fetch_weights
+from harness.models.generated import generated_model
+from harness.platforms.cpu import CpuPlatform
+from harness.platforms.platform import Diagnosis, Options
+from harness.terminal import Progress
+
+_DEFAULT_OPTIONS = {
+    "max-model-len": 512,
+    "max-num-seqs": 32,
+    "block-size": 32,
+    "kv-cache-memory-bytes": 256 << 20,
+}
+
+# They would pick the stock platform or the wrong libraries.
+_UNSET = ("VLLM_TARGET_DEVICE", "VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "PYTHONPATH", "PYTHONHOME")
+
+
+def _graph_exists(graph: str | None) -> Exclusion | None:
+    if graph in (None, "eager", "compile"):
+        return None
+    return Exclusion(Kind.INVALID, f"the CPU has no {graph} graphs, only eager and compile")
+
+
+def _nz_exists(nz: int | None) -> Exclusion | None:
+    return Exclusion(Kind.INVALID, "NZ is a weight format of Ascend chips") if nz else None
+
+
+def _weights_are_plain(model: Model) -> Exclusion | None:
+    if model.quantization:
+        return Exclusion(Kind.INVALID, f"{model.quantization} weights need Ascend kernels")
+    return None
+
+
+def _launcher_takes_layout(launcher: str, parallel: Parallel) -> Exclusion | None:
+    if launcher == "external" and parallel.pp > 1:
+        return Exclusion(Kind.UNSUPPORTED, "vLLM's external launcher crashes on prompt logprobs under PP")
+    return None
+
+
+class CpuEngine(Engine):
+    """The build that `setup-cpu` installs, or the one behind --engine-python."""
+
+    platform: CpuPlatform
+
+    def __init__(self, options: Options, platform: CpuPlatform) -> None:
+        self.platform = platform
+        self.warm_start = not options.cold
+        self._given_python = options.engine_python
+        self._planning_only = options.planning_only
+
+    @classmethod
+    def examine(cls, options: Options, diagnosis: Diagnosis) -> None:
+        diagnosis.graphs = list(GRAPHS["cpu"])
+        diagnosis.max_sleep_level = 0
+        diagnosis.notes.append("Stock vLLM cannot sleep on a CPU. The harness's own worker adds both levels.")
+        with diagnosis.catch_problem():
+            engine = cls(options, CpuPlatform(options))
+            install.check_engine(engine.python)
+            diagnosis.python = str(engine.python)
+            diagnosis.versions.update(engine.describe())
+
+    def describe(self) -> dict[str, str]:
+        described = install.versions(self.python)
+        if not self._planning_only:
+            env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+            described |= describe_code(find_packages(self.python, "vllm", "torch", env=env))
+        return described
+
+    def rules(self) -> Sequence[Rule]:
+        return (
+            Rule(("graph",), _graph_exists),
+            Rule(("nz",), _nz_exists),
+            Rule(("model",), _weights_are_plain),
+            Rule(("launcher", "parallel"), _launcher_takes_layout),
+        )
+
+    def launch(self, case: Case, context: LaunchContext) -> Launch:
+        return vllm_launch(
+            case,
+            context,
+            default_options=_DEFAULT_OPTIONS,
+            options={},
+            default_env=self._default_env,
+            env={"NPU_MATRIX_PLATFORM": "cpu"},
+            unset=_UNSET,
+        )
+
+    def lint(self, layers: Sequence[Layer]) -> dict[Layer, list[Finding]]:
+        return lint_vllm(layers, self.python)
+
+    def estimate_seconds(self, case: Case) -> float:
+        compiling = 0 if case.graph == "eager" else 10 + (case.model.layers or 30)
+        return 10 + 4 * case.cards + compiling + 5 * case.sleep + 80 * (case.model.weights_gib or 0)
+
+    @property
+    def python(self) -> Path:
+        return self._given_python or install.installed_python()
+
+    def prepare(self, progress: Progress) -> None:
+        install.check_engine(self.python)
+
+    def fetch_model(self, case: Case, progress: Progress) -> Path:
+        model = case.model
+        if model.generated:
+            return generated_model(model.generated, self.python, progress)
+        return fetch_weights(model.source, progress)
+
+    def verify(self, case: Case, workers: Sequence[Evidence]) -> list[str]:
+        doubts = []
+        for worker in workers:
+            who, compiled = worker.name, worker.compiled_models
+            if case.graph == "compile" and not compiled:
+                doubts.append(f"{who}: expected a compiled model, but it runs eagerly")
+            if case.graph == "eager" and compiled:
+                doubts.append(f"{who}: expected an eager model, but it runs a compiled one")
+        return doubts
+
+    def reload_calls(self, case: Case, weights: Path) -> list[dict[str, Any]]:
+        return [{"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}]
+
+    @cached_property
+    def _default_env(self) -> dict[str, str]:
+        caches = cache_folder() / "cpu-engine-caches"
+        return {
+            "OMP_NUM_THREADS": str(self.platform.threads_per_slot),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding wants a NUMA node for each rank
+            # Or glibc hands each freed tensor back to the kernel, and the next one is paged in anew.
+            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            # Inductor keys its cache by the traced graph, so it is safe to keep. vLLM's own is keyed by
+            # settings, and would hide a change of code.
+            "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+            "VLLM_DISABLE_COMPILE_CACHE": "1",
+            "VLLM_CACHE_ROOT": str(caches / "vllm"),
+        }

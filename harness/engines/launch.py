@@ -1,0 +1,141 @@
+"""A launch: the command and variables of one server. This part is the same for every engine."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.matrix.case import Case
+from harness.matrix.parallel import Parallel
+from harness.matrix.settings import merge_all
+
+
+def node_count(parallel: Parallel, cards_per_host: int) -> int:
+    """The fewest hosts that take equal shares, each of whole DP ranks or within one, as vLLM demands."""
+    per_rank = parallel.tp * parallel.pp
+    shares = (share for share in range(cards_per_host, 0, -1) if parallel.cards % share == 0)
+    return parallel.cards // next(share for share in shares if share % per_rank == 0 or per_rank % share == 0)
+
+
+@dataclass(frozen=True)
+class Node:
+    count: int
+    rank: int  # 0 is the leader, which serves HTTP
+    leader: str  # the leader's IP address
+    ports: tuple[int, int]  # free on the leader: for torch.distributed, and for the DP handshake
+    address: str  # this host's IP address, and the interface that has it
+    interface: str
+
+    def options(self, parallel: Parallel) -> dict[str, Any]:
+        """To merge over the other `vllm serve` options."""
+        options: dict[str, Any] = {"headless": True, "api-server-count": None} if self.rank else {}
+        if parallel.dp > 1:
+            options |= {"data-parallel-address": self.leader, "data-parallel-rpc-port": self.ports[1]}
+        if self.splits_a_dp_rank(parallel):
+            return options | {
+                "nnodes": self.count,
+                "node-rank": self.rank,
+                "master-addr": self.leader,
+                "master-port": self.ports[0],
+            }
+        # A start rank on the leader would make vLLM balance over the leader's ranks alone.
+        local = parallel.dp // self.count
+        return options | {
+            "data-parallel-size-local": local,
+            "data-parallel-start-rank": self.rank * local or None,
+        }
+
+    def splits_a_dp_rank(self, parallel: Parallel) -> bool:
+        """Which takes --nnodes. Whole ranks are placed with the DP options, which older releases have too."""
+        return parallel.dp < self.count
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"VLLM_HOST_IP": self.address, "GLOO_SOCKET_IFNAME": self.interface}
+
+
+@dataclass(frozen=True)
+class LaunchContext:
+    """The cards, port and folders that one launch has to itself."""
+
+    cards: tuple[int, ...]
+    port: int
+    served_name: str  # unique, so that an answer proves which server gave it
+    model_path: str
+    scratch: Path  # working directory, sockets, caches and evidence; removed with the case
+    node: Node | None = None  # this host's part, when the case spans several
+
+    @classmethod
+    def example(cls, case: Case) -> "LaunchContext":
+        """Return a made-up context, for plans and for telling whether two launches are the same."""
+        model_path = case.model.source or f"generated/{case.model.generated}"
+        return cls(tuple(range(case.cards)), 8000, "npu-matrix", model_path, Path("/tmp/npu-matrix"))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The command and variables that start one server."""
+
+    argv: tuple[str, ...]  # begins "vllm", "serve"; the server runs it with the engine's interpreter
+    env: Mapping[str, str]  # over the inherited environment
+    unset: tuple[str, ...] = ()  # inherited variables that would make the case differ from its label
+    read_late: tuple[str, ...] = ()  # variables that no import reads, so a warm interpreter can take them
+
+
+def vllm_launch(
+    case: Case,
+    context: LaunchContext,
+    *,
+    default_options: Mapping[str, Any],
+    options: Mapping[str, Any],
+    default_env: Mapping[str, str],
+    env: Mapping[str, str],
+    unset: tuple[str, ...] = (),
+) -> Launch:
+    """The matrix overrides the backend's defaults; the backend's other settings override the matrix."""
+    parallel = case.parallel
+    ours = {
+        "host": "127.0.0.1",
+        "port": context.port,
+        "served-model-name": context.served_name,
+        "worker-extension-cls": "npu_matrix_engine.probe.Probe",
+        "dtype": case.dtype if "dtype" in case.serve or "dtype" in case.model.model_fields_set else None,
+        "tensor-parallel-size": parallel.tp,
+        "pipeline-parallel-size": parallel.pp if parallel.pp > 1 else None,
+        "data-parallel-size": parallel.dp if parallel.dp > 1 else None,
+        "enable-expert-parallel": parallel.ep or None,
+        "enforce-eager": case.graph == "eager" or None,
+        "enable-sleep-mode": bool(case.sleep) or None,
+    }
+    # Each extra API server costs start-up time, and hides the others' requests from /metrics.
+    defaults = {"api-server-count": 1} if parallel.dp > 1 else {}
+    written = {**case.serve, "additional-config": case.additional_config or None}
+    of_node = context.node.options(parallel) if context.node else {}
+    merged = merge_all([defaults, dict(default_options), written, ours, dict(options), of_node])
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        **default_env,
+        **case.env,
+        "VLLM_SERVER_DEV_MODE": "1",
+        **env,
+        **(context.node.env if context.node else {}),
+    }
+    argv = ("vllm", "serve", context.model_path, *serve_arguments(dict(sorted(merged.items()))))
+    return Launch(argv, variables, unset)
+
+
+def serve_arguments(options: Mapping[str, Any]) -> list[str]:
+    """Return `vllm serve` options as command-line arguments."""
+    arguments = []
+    for name, value in options.items():
+        arguments.append(f"--no-{name}" if value is False else f"--{name}")
+        if isinstance(value, list):
+            arguments += map(_argument, value)
+        elif not isinstance(value, bool):
+            arguments.append(_argument(value))
+    return arguments
+
+
+def _argument(value: Any) -> str:
+    return json.dumps(value, sort_keys=True) if isinstance(value, dict) else str(value)

@@ -1,0 +1,1 @@
+"""Downloading and generating the weights of a model."""
