@@ -3,11 +3,13 @@
 import shutil
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from harness.errors import HarnessError
+from harness.files import cache_folder, write_atomically
 from harness.terminal import Progress
 
 BUILD_SECONDS = 3600
@@ -43,3 +45,15 @@ def build_once(folder: Path, build: Callable[[], None], progress: Progress) -> N
 
 def mark_unbuilt(folder: Path) -> None:
     (folder / _RECEIPT).unlink(missing_ok=True)
+
+
+def cached_text(name: str, compute: Callable[[], str]) -> str:
+    """Return the cache's file of this name, or compute and keep it. A cache that fails only costs time."""
+    file = cache_folder() / name
+    with suppress(OSError, ValueError):
+        if text := file.read_text(encoding="utf-8"):
+            return text
+    text = compute()
+    with suppress(OSError):
+        write_atomically(file, text)
+    return text

@@ -1,4 +1,4 @@
-"""Reads the YAML that people write into validated values, with a file and line for every error.
+"""Read YAML into validated values, with a file and line for every error, and write it back.
 
 Scalars stay text until a schema says what they are, so `2` equals `"2"`, `3.10` stays `3.10` and
 `off` is a boolean only where one belongs.
@@ -24,7 +24,17 @@ from pydantic import (
 )
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError
-from yaml import CBaseLoader, MappingNode, MarkedYAMLError, Node, ScalarNode, SequenceNode, YAMLError
+from yaml import (
+    CBaseLoader,
+    MappingNode,
+    MarkedYAMLError,
+    Node,
+    SafeDumper,
+    ScalarNode,
+    SequenceNode,
+    YAMLError,
+    dump,
+)
 from yaml.composer import Composer
 
 from harness.errors import InputError, Place, suggestion
@@ -188,20 +198,20 @@ def yaml_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()]
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, max_bytes: int = MAX_BYTES) -> Document:
     """Return the file's data, with the line of each key."""
-    root = read_nodes(path)
+    root = read_nodes(path, max_bytes)
     reader = _Reader(path)
     data = None if root is None else reader.value(root, ())
     return Document(path, data, reader.lines)
 
 
-def read_nodes(path: Path) -> Node | None:
+def read_nodes(path: Path, max_bytes: int = MAX_BYTES) -> Node | None:
     """Return the file's YAML syntax tree, or None if it is empty. Raises InputError if it is not YAML."""
     start = Place(path, 1)
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(start, f"the file is larger than the limit of {MAX_BYTES:,} bytes.")
+        if path.stat().st_size > max_bytes:
+            raise InputError(start, f"the file is larger than the limit of {max_bytes:,} bytes.")
         return _Composer(path.read_bytes()).get_single_node()
     except OSError as error:
         raise InputError(start, f"cannot be read: {error.strerror}.") from None
@@ -321,3 +331,44 @@ class _Reader:
 
     def _error(self, node: Node, cause: str) -> InputError:
         return InputError(Place(self.path, node.start_mark.line + 1), cause)
+
+
+@dataclass(frozen=True)
+class OneLine:
+    """A mapping or list that `yaml_text` writes in brackets, on one line."""
+
+    value: dict[Any, Any] | list[Any]
+
+
+def yaml_text(data: Any) -> str:
+    """Return YAML that `read_document` reads back as the same data."""
+    return dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
+
+
+class _Dumper(SafeDumper):
+    """Writes as people do: with indented lists, and no aliases."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)
+
+    def represent_data(self, data: Any) -> Node:
+        if isinstance(data, str):
+            return self.represent_scalar(f"{_STANDARD_TAG}str", str(data), _quoting(data))
+        if not isinstance(data, OneLine):
+            return super().represent_data(data)
+        node = super().represent_data(data.value)
+        assert isinstance(node, MappingNode | SequenceNode)
+        node.flow_style = True
+        return node
+
+
+def _quoting(text: str) -> str | None:
+    """Return the style that keeps this text as it is, or None to leave the choice to PyYAML."""
+    if "\n" in text:
+        return "|"
+    is_other_type = not isinstance(typed(Unquoted(text)), str) or text.lower() == "null"
+    # Without quotes, the reader would take a full-width comma for a typing mistake.
+    return '"' if is_other_type or not text.isascii() else None

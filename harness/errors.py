@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,15 @@ class Place(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One mistake that lint found in a file, such as a setting that does nothing."""
+
+    place: Place
+    key: str
+    message: str
+
+
 class InputError(HarnessError):
     """A file that the user wrote is wrong."""
 
@@ -47,7 +57,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else lists them."""
+    """Return a sentence that offers the nearest known word, or else lists them."""
     words = sorted(known)
     if nearest := difflib.get_close_matches(word.lower(), words, n=1):
         return f"Did you mean '{nearest[0]}'?"

@@ -1,21 +1,17 @@
 """Baselines: each item's score from a healthy run, in a file that a reviewer can read and diff."""
 
 import hashlib
-import io
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, PositiveInt, model_validator
-from ruamel.yaml import YAML
-from ruamel.yaml.scalarstring import LiteralScalarString
 
 from harness.accuracy.gate import FEWEST_LOSSES, Gate
-from harness.documents import MAX_BYTES, Document, Schema, read_document
-from harness.errors import HarnessError, InputError, Place
+from harness.documents import Schema, read_document, yaml_text
+from harness.errors import HarnessError, InputError
 from harness.files import SHIPPED, write_atomically
 from harness.matrix.case import Case
 from harness.matrix.tasks import Options, Task
@@ -24,6 +20,7 @@ FORMAT = 1
 PACKAGED = SHIPPED / "fixtures" / "baselines"
 
 _DEFAULT_FOLDER = Path("fixtures", "baselines")
+_MAX_BYTES = 100_000_000  # a large group of tasks passes the limit on what people write
 _ITEMS_IN_A_ROW = 50
 _ABSENT = "-"  # an item of a group that does not have this metric
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?(e-[0-9]+)?")
@@ -185,13 +182,7 @@ class Baseline(Schema):
     metrics: dict[str, Metric] = Field(min_length=1)
 
     def save(self, file: Path) -> None:
-        data = self.model_dump(exclude_defaults=True)
-        for metric in data["metrics"].values():
-            if "items" in metric:
-                metric["items"] = LiteralScalarString(metric["items"])
-        text = io.StringIO()
-        YAML().dump(data, text)
-        write_atomically(file, text.getvalue())
+        write_atomically(file, yaml_text(self.model_dump(exclude_defaults=True)))
 
     def require_can_fall(self, drop: float) -> None:
         """Raise HarnessError if no run could fail against any of the metrics."""
@@ -207,24 +198,13 @@ class Baseline(Schema):
 
 def read_baseline(file: Path) -> Baseline:
     """Return the baseline in a file, or raise InputError."""
-    if file.is_file() and file.stat().st_size > MAX_BYTES:
-        document = _read_large(file)
-    else:
-        document = read_document(file)
+    document = read_document(file, _MAX_BYTES)
     if isinstance(document.data, dict):
         written = document.data.get("format")
         if written is not None and str(written) != str(FORMAT):
             cause = f"the baseline has format {written}, and this release reads format {FORMAT}."
             raise InputError(document.place("format"), cause, "format")
     return document.parse(Baseline)
-
-
-def _read_large(file: Path) -> Document:
-    """Read a file above the limit on what people write. Only `Baseline.save` makes one so large."""
-    try:
-        return Document(file, yaml.load(file.read_bytes(), yaml.CSafeLoader), {(): 1})
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(Place(file, 1), f"cannot be read: {error}") from None
 
 
 def find_baseline(key: Key, folder: Path) -> Path | None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from harness.accuracy.baselines import baselines_of_task, require_folder
 from harness.accuracy.gate import Power
-from harness.lint.finding import Finding
+from harness.errors import Finding
 from harness.matrix.case import Matrix
 from harness.matrix.tasks import Task
 

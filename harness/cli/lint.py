@@ -5,9 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.errors import counted
+from harness.errors import Finding, counted
 from harness.lint.files import LintReport, lint_project
-from harness.lint.finding import Finding
 from harness.matrix.loading import matrix_files
 from harness.planning.options import ENGINE_OPTIONS, declare, engine_options
 from harness.terminal import printable

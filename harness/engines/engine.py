@@ -10,7 +10,7 @@ from packaging.version import Version
 from harness.engines.evidence import Evidence
 from harness.engines.launch import Launch, LaunchContext
 from harness.engines.rules import Rule
-from harness.lint.finding import Finding
+from harness.errors import Finding
 from harness.matrix.case import Case, Layer
 from harness.platforms.platform import Diagnosis, Options, Platform
 from harness.terminal import Progress

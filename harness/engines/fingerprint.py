@@ -5,24 +5,18 @@ It depends on contents alone, so that two hosts with the same build have the sam
 
 import contextlib
 import hashlib
-import json
 import os
 import subprocess
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from harness.files import ENGINE_PATH, cache_folder, write_atomically
+from harness.cache import cached_text
+from harness.files import ENGINE_PATH
 
 _PACKAGES = ("vllm", "vllm_ascend", "torch_npu")
 # These change answers too, but nobody edits them in place, so their versions are enough.
 _LIBRARIES = ("torch", "transformers", "tokenizers", "triton", "triton_ascend", "numpy")
 _LARGE_BYTES = 1 << 20
-
-_FIND_PACKAGES = """
-import importlib.util, json, sys
-specs = filter(None, map(importlib.util.find_spec, sys.argv[1:]))
-print("\\n" + json.dumps({spec.name: spec.origin for spec in specs if spec.origin}))
-"""
 
 
 def describe_code(folders: Mapping[str, Path]) -> dict[str, str]:
@@ -41,18 +35,6 @@ def describe_code(folders: Mapping[str, Path]) -> dict[str, str]:
         parts += library_versions(folders["torch"].parent)
     described["fingerprint"] = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:12]
     return described
-
-
-def find_packages(python: Path, *names: str, env: Mapping[str, str] | None = None) -> dict[str, Path]:
-    """Return the folder of each package that the interpreter has. One that cannot run has none."""
-    command = [str(python), "-c", _FIND_PACKAGES, *names]
-    try:
-        # From the root, so that a checkout in the working directory is not taken for the package.
-        done = subprocess.run(command, cwd="/", env=env, input=b"", capture_output=True, timeout=60)
-        origins = json.loads(done.stdout.strip().rpartition(b"\n")[2])
-    except (OSError, subprocess.TimeoutExpired, ValueError):
-        return {}
-    return {name: Path(origin).parent for name, origin in origins.items()}
 
 
 def library_versions(site_packages: Path) -> list[str]:
@@ -87,16 +69,15 @@ def _digest_file(file: Path) -> str:
         return hashlib.sha256(file.read_bytes()).hexdigest()
     # Compiled kernels take hundreds of MB, so each is read only once. No program can set ctime back.
     state = repr((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    note = cache_folder() / "fingerprints" / hashlib.sha256(state.encode()).hexdigest()[:20]
-    with contextlib.suppress(OSError):
-        if known := note.read_text(encoding="utf-8"):
-            return known
+    name = hashlib.sha256(state.encode()).hexdigest()[:20]
+    return cached_text(f"fingerprints/{name}", lambda: _digest_large_file(file))
+
+
+def _digest_large_file(file: Path) -> str:
     digest = hashlib.sha256()
     with file.open("rb") as stream:
         while block := stream.read(_LARGE_BYTES):
             digest.update(block)
-    with contextlib.suppress(OSError):  # a read-only cache costs time and nothing else
-        write_atomically(note, digest.hexdigest())
     return digest.hexdigest()
 
 

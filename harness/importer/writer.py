@@ -1,20 +1,14 @@
 """Builds one matrix from a file's imported cases, and writes it as YAML."""
 
-import io
 import json
 import math
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Container, Iterable
 from pathlib import PurePath
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap, CommentedSeq
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
-from harness.documents import Unquoted, typed
+from harness.documents import OneLine, Unquoted, typed, yaml_text
 from harness.importer.cases import UNSTATED, Checkpoint, ImportedCase
 from harness.matrix.case import id_part
 
@@ -129,7 +123,6 @@ def _without_empty(sections: dict[str, Any]) -> dict[str, Any]:
 _WIDTH = 110
 _SHORT = 80  # the most characters that a nested mapping may have on one line
 _BLOCKS = ("axes", "include", "models", "serve", "additional_config", "env", "tasks")
-_SYNTAX = re.compile(r"^[?:]|:\?")  # ruamel leaves these bare inside [] and {}, where they are syntax
 
 
 def matrix_text(matrix: dict[str, Any], source: str, notes: list[str]) -> str:
@@ -137,15 +130,9 @@ def matrix_text(matrix: dict[str, Any], source: str, notes: list[str]) -> str:
     lines = _comment(f"Imported from {source}.{' Not carried over:' if notes else ''}", "# ", "# ")
     for note in notes:
         lines += _comment(note, "# - ", "#   ")
-    yaml = YAML()
-    yaml.width = 100_000  # never fold a value
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    body = io.StringIO()
     axes = {axis: _lone(values) for axis, values in matrix["axes"].items()}
-    yaml.dump(
-        CommentedMap((key, _styled(key, value)) for key, value in (matrix | {"axes": axes}).items()), body
-    )
-    return "\n".join([*lines, body.getvalue()])
+    body = {key: _styled(key, value) for key, value in (matrix | {"axes": axes}).items()}
+    return "\n".join([*lines, yaml_text(body)])
 
 
 def _comment(text: str, first: str, later: str) -> list[str]:
@@ -160,31 +147,18 @@ def _lone(values: Any) -> Any:
 
 
 def _styled(key: object, value: Any) -> Any:
-    styled: CommentedMap | CommentedSeq
-    if key == "env" and isinstance(value, dict):
-        # A variable is text whether or not it is quoted.
+    """Return the value, with its short mappings and its flat lists marked to go on one line."""
+    if isinstance(value, list):
+        items = [_styled(None, item) for item in value]
+        return items if any(isinstance(item, dict) for item in value) else OneLine(items)
+    if not isinstance(value, dict):
+        return value
+    if key == "env":  # a variable is text whether or not it is quoted
         value = {name: _bare(text) for name, text in value.items()}
-    if isinstance(value, dict):
-        styled = CommentedMap((_text(name), _styled(name, item)) for name, item in value.items())
-        inline = key not in _BLOCKS and not value.keys() & _BLOCKS and len(str(value)) <= _SHORT
-    elif isinstance(value, list):
-        styled = CommentedSeq(_styled(None, item) for item in value)
-        inline = not any(isinstance(item, dict) for item in value)
-    elif isinstance(value, str) and (not isinstance(typed(Unquoted(value)), str) or value.lower() == "null"):
-        return DoubleQuotedScalarString(value)
-    else:
-        return _text(value) if isinstance(value, str) else value
-    if inline:
-        styled.fa.set_flow_style()
-    return styled
-
-
-def _text(text: str) -> str:
-    # Unquoted, the loader would take a full-width comma for a typing mistake.
-    if _SYNTAX.search(text) or not text.isascii():
-        quoted: str = DoubleQuotedScalarString(text)
-        return quoted
-    return str(text)
+    entries = {name: _styled(name, item) for name, item in value.items()}
+    if key in _BLOCKS or value.keys() & _BLOCKS or len(str(value)) > _SHORT:
+        return entries
+    return OneLine(entries)
 
 
 def _bare(text: Any) -> Any:

@@ -11,8 +11,7 @@ from harness.ci import pools
 from harness.documents import read_nodes, yaml_files
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
-from harness.errors import HarnessError, InputError, Place
-from harness.lint.finding import Finding
+from harness.errors import Finding, HarnessError, InputError, Place
 from harness.matrix.case import TIERS, Case, Layer, Matrix, Value
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner

@@ -14,9 +14,10 @@ from harness.checks import text
 from harness.checks.reference import scored_positions
 from harness.checks.workloads import SAMPLE_TOKENS, SAMPLES
 from harness.engines.engine import Engine
-from harness.engines.fingerprint import digest_folder, find_packages, library_versions
+from harness.engines.fingerprint import digest_folder, library_versions
 from harness.engines.launch import LaunchContext
 from harness.files import ENGINE_PATH
+from harness.interpreter import find_packages
 from harness.matrix.case import Case
 from harness.references.cache import Cache, cache_name, checkpoint_bytes
 from harness.references.data import DEPTH, FORMAT, Reference

@@ -9,9 +9,8 @@ from pydantic import BeforeValidator, Field, StringConstraints
 
 from harness.documents import Lowered, OneOrMany, Schema, Word, fold, read_document
 from harness.engines.engine import Engine
-from harness.errors import HarnessError, Place, suggestion
+from harness.errors import Finding, HarnessError, Place, suggestion
 from harness.files import SHIPPED
-from harness.lint.finding import Finding
 from harness.matrix.case import Case, Matrix
 from harness.matrix.loading import load_matrices
 from harness.matrix.settings import Releases, Soc, in_range

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from harness.engines.detect import open_engine
-from harness.engines.fingerprint import describe_code, find_packages
+from harness.engines.fingerprint import describe_code
+from harness.interpreter import find_packages
 from harness.platforms.platform import Options
 
 

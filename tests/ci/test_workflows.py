@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from ruamel.yaml import YAML
+import yaml
 
 from harness.results.merged import load_runs
 
 FOLDER = Path(__file__).parents[2] / ".github/workflows"
-WORKFLOWS = {path.name: YAML(typ="safe").load(path) for path in FOLDER.glob("*.yml")}
+WORKFLOWS = {
+    path.name: yaml.safe_load(re.sub("(?m)^on:", '"on":', path.read_text())) for path in FOLDER.glob("*.yml")
+}
 
 CHECKOUT = {
     "matrices/small.yaml": "backend: cpu\naxes: {model: tiny-qwen, parallel: [tp1, tp2, pp2], graph: eager}",

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from ruamel.yaml import YAML
+import yaml
 
 from harness.engines.ascend.release import release_data, release_of_tree
 from harness.files import SHIPPED
@@ -47,7 +47,7 @@ def test_published_scores_are_quoted_exactly(published):
         for task in model.tasks:
             quoted = task.published and re.match(r"vllm-ascend (\S+), (\S+)", task.published.source)
             if quoted and quoted[1] == published.release.version.base_version:
-                config = YAML(typ="safe").load(published.text(quoted[2]))
+                config = yaml.safe_load(published.text(quoted[2]))
                 metrics = next(entry["metrics"] for entry in config["tasks"] if entry["name"] == task.name)
                 assert config["model_name"] == model.source
                 assert {metric["name"]: metric["value"] for metric in metrics} == task.published.scores

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 from packaging.version import Version
-from ruamel.yaml import YAML
-from ruamel.yaml.tokens import ScalarToken
+from yaml import ScalarToken
+from yaml import scan as scan_yaml
 
 from harness.documents import Document
 from harness.engines.ascend.release import named_release
@@ -30,7 +30,7 @@ def upstream_layers(samples):
     """Every variable, option and additional_config in vllm-ascend's own case files."""
     layers = []
     for file in (samples / "vllm-ascend").rglob("*.yaml"):
-        found = [token.value for token in YAML().scan(file.read_text()) if isinstance(token, ScalarToken)]
+        found = [token.value for token in scan_yaml(file.read_text()) if isinstance(token, ScalarToken)]
         text = " ".join(found)
         env = dict.fromkeys((word for word in found if re.fullmatch(r"[A-Z][A-Z0-9_-]+", word)), "1")
         options = {option.replace("_", "-") for option in re.findall(r"(?<!\S)--([a-z][\w-]+)", text)}

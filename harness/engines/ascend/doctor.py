@@ -4,16 +4,16 @@ import re
 
 from harness.engines.ascend.installation import (
     SOURCE_CANN,
-    Installation,
     cann_version,
     check_torch_npu,
     find_installation,
     find_release,
     not_installed,
 )
-from harness.engines.ascend.release import Release, release_data
+from harness.engines.ascend.release import Release
 from harness.engines.ascend.rules import NO_PROMPT_LOGPROBS
 from harness.errors import HarnessError
+from harness.interpreter import Installation
 from harness.platforms.platform import Diagnosis, Options
 
 _PACKAGES = ("vllm_ascend", "vllm", "torch", "torch_npu")
@@ -47,8 +47,7 @@ def examine_release(diagnosis: Diagnosis, release: Release) -> None:
     diagnosis.release = str(release)
     diagnosis.expected_versions = release.stack
     diagnosis.max_sleep_level = release.max_sleep_level
-    if not release.is_supported:
-        raise HarnessError(f"vllm-ascend {release} is too old. Install {release_data().oldest} or later.")
+    release.check_supported()
     if not release.has("prompt_logprobs"):
         raise HarnessError(f"{NO_PROMPT_LOGPROBS.format(release=release)}. Install that or a later release.")
     diagnosis.graphs = release.graphs

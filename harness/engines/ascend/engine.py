@@ -7,7 +7,6 @@ from typing import Any
 
 from harness.engines.ascend import doctor
 from harness.engines.ascend.installation import (
-    Installation,
     cann_version,
     check_torch_npu,
     find_installation,
@@ -23,8 +22,8 @@ from harness.engines.evidence import Evidence
 from harness.engines.fingerprint import describe_code
 from harness.engines.launch import Launch, LaunchContext
 from harness.engines.rules import Exclusion, Kind, Rule
-from harness.errors import HarnessError
-from harness.lint.finding import Finding
+from harness.errors import Finding, HarnessError
+from harness.interpreter import Installation
 from harness.lint.settings.ascend import lint_ascend
 from harness.matrix.case import Case, Layer
 from harness.matrix.models import Model
@@ -148,8 +147,5 @@ class AscendEngine(Engine):
             if not self._options.planning_only:
                 raise not_installed(self._options.engine_python)
             return named_release(release_data().assumed)
-        if not release.is_supported:
-            raise HarnessError(
-                f"vllm-ascend {release} is too old: npu-matrix needs {release_data().oldest} or later."
-            )
+        release.check_supported()
         return release

@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from harness.engines.ascend.release import Release, named_release, release_of_tree
 from harness.errors import HarnessError
-from harness.interpreter import run_code
+from harness.interpreter import Installation, read_installation, run_code
 
 SOURCE_CANN = "Install the CANN toolkit, and source its set_env.sh in the shell that runs the tests."
 SOURCE_NNAL = (
@@ -30,30 +29,10 @@ except Exception as error:
     answer["nnal_error"] = str(error.__cause__ or error) or repr(error)
 """
 
-# Imports none of them: that takes seconds, and fails where the driver is broken.
-_LIST_PACKAGES = """
-from importlib import metadata, util
-def version(name):
-    return next((found.version for found in metadata.distributions(name=name)), "")
-specs = filter(None, map(util.find_spec, ["vllm", "vllm_ascend", "torch", "torch_npu", "ray"]))
-answer = {spec.name: [spec.origin, version(spec.name)] for spec in specs if spec.origin}
-"""
-
-
-@dataclass(frozen=True)
-class Installation:
-    """An interpreter, and the packages of the Ascend stack that it has."""
-
-    python: Path
-    folders: dict[str, Path]  # by import name, for those of the stack's packages that it has
-    versions: dict[str, str]
-
 
 @cache
 def installation_of(python: Path) -> Installation:
-    packages = run_code(python, _LIST_PACKAGES, seconds=60)
-    folders = {name: Path(origin).parent for name, (origin, _) in packages.items()}
-    return Installation(python, folders, {name: version for name, (_, version) in packages.items()})
+    return read_installation(python, "vllm", "vllm_ascend", "torch", "torch_npu", "ray")
 
 
 def find_installation(given: Path | None) -> Installation | None:
@@ -100,12 +79,8 @@ def _needs_nnal(plugin: Path) -> bool:
 def find_release(given: str | None, installation: Installation | None) -> Release | None:
     """Return the release that --release names (a version or a checkout), or else the installed one."""
     if given and (folder := Path(given).expanduser()).is_dir():
-        plugin = next((p for p in (folder / "vllm_ascend", folder) if (p / "platform.py").is_file()), None)
-        if plugin is None:
-            raise HarnessError(
-                f"--release {given}: not a checkout of vllm-ascend, as it has no vllm_ascend/."
-            )
-        return release_of_tree(plugin.absolute(), _version_of_checkout(plugin))
+        plugin = checkout_root(folder) / "vllm_ascend"
+        return release_of_tree(plugin.absolute(), checkout_version(plugin))
     if given:
         return named_release(given)
     if installation is None:
@@ -114,6 +89,14 @@ def find_release(given: str | None, installation: Installation | None) -> Releas
     return release_of_tree(
         folders["vllm_ascend"], versions["vllm_ascend"], folders.get("vllm"), versions.get("vllm", "")
     )
+
+
+def checkout_root(folder: Path) -> Path:
+    """Return the root of a vllm-ascend checkout, given that root or the package folder in it."""
+    for root in (folder, folder.resolve().parent):
+        if (root / "vllm_ascend" / "platform.py").is_file():
+            return root
+    raise HarnessError(f"--release {folder}: not a checkout of vllm-ascend, as it has no vllm_ascend/.")
 
 
 def cann_version() -> str | None:
@@ -142,7 +125,7 @@ def _python_behind_vllm() -> Path | None:
     return beside if beside.exists() else None
 
 
-def _version_of_checkout(plugin: Path) -> str:
+def checkout_version(plugin: Path) -> str:
     """Return the version of a tree that was built or came as a source distribution, else an empty one."""
     file = plugin / "_version.py"
     found = file.is_file() and re.search(r"""__version__ =.*['"](.+)['"]""", file.read_text("utf-8"))

@@ -96,6 +96,10 @@ class Release:
     def is_supported(self) -> bool:
         return self.version >= Version(release_data().oldest)
 
+    def check_supported(self) -> None:
+        if not self.is_supported:
+            raise HarnessError(f"vllm-ascend {self} is too old. Install {release_data().oldest} or later.")
+
 
 def named_release(name: str) -> Release:
     """Return the release with this version number."""

@@ -9,11 +9,12 @@ from typing import Any
 from harness.engines.cpu import install
 from harness.engines.engine import Engine
 from harness.engines.evidence import Evidence
-from harness.engines.fingerprint import describe_code, find_packages
+from harness.engines.fingerprint import describe_code
 from harness.engines.launch import Launch, LaunchContext, vllm_launch
 from harness.engines.rules import Exclusion, Kind, Rule
+from harness.errors import Finding
 from harness.files import cache_folder
-from harness.lint.finding import Finding
+from harness.interpreter import find_packages
 from harness.lint.settings.linter import lint_vllm
 from harness.matrix.case import GRAPHS, Case, Layer
 from harness.matrix.models import Model

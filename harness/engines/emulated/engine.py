@@ -5,11 +5,12 @@ from pathlib import Path
 
 from harness.engines.ascend import doctor
 from harness.engines.ascend.engine import AscendEngine
-from harness.engines.ascend.installation import Installation, installation_of
+from harness.engines.ascend.installation import installation_of
 from harness.engines.emulated.install import Emulator
 from harness.engines.launch import Launch, LaunchContext
 from harness.engines.rules import Exclusion, Kind
 from harness.errors import HarnessError
+from harness.interpreter import Installation
 from harness.matrix.case import Case
 from harness.matrix.models import Model
 from harness.models.generated import generated_model

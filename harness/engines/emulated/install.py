@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from harness import cache
 from harness.engines import environments
+from harness.engines.ascend.installation import checkout_root
 from harness.engines.ascend.release import named_release, release_data
 from harness.engines.emulated.sources import PluginTree, unpack_release
 from harness.errors import HarnessError
@@ -33,9 +34,11 @@ class Emulator:
         self.setup_command = "npu-matrix setup-emulator" + (f" --release {release}" if release else "")
         self._version: str | None = None
         if release and Path(release).expanduser().is_dir():
-            self.tree = _checkout(Path(release).expanduser().resolve())
+            self.tree = PluginTree(checkout_root(Path(release).expanduser().resolve()))
         else:
-            self._version = _supported_version(release or release_data().assumed)
+            named = named_release(release or release_data().assumed)
+            named.check_supported()
+            self._version = str(named.version)
             self.tree = PluginTree(_folder(f"vllm_ascend-{self._version}"))
 
     def install(self, progress: Progress) -> None:
@@ -159,23 +162,6 @@ class Emulator:
         environments.declare_package(packages, "vllm_ascend", self.tree.version(), self.tree.entry_points())
         autoload = "[torch.backends]\ntorch_npu = torch_npu:_autoload\n"
         environments.declare_package(packages, "torch_npu", f"{self._pin('torch')}+emulated", autoload)
-
-
-def _checkout(folder: Path) -> PluginTree:
-    """Take the root of a checkout, or the package folder in one."""
-    for root in (folder, folder.parent):
-        if (root / "vllm_ascend" / "platform.py").is_file():
-            return PluginTree(root)
-    raise HarnessError(f"--release {folder}: not a checkout of vllm-ascend, as it has no vllm_ascend/.")
-
-
-def _supported_version(name: str) -> str:
-    release = named_release(name)
-    if not release.is_supported:
-        raise HarnessError(
-            f"vllm-ascend {release} is too old: npu-matrix needs {release_data().oldest} or later."
-        )
-    return str(release.version)
 
 
 def _folder(name: str) -> Path:

@@ -62,14 +62,14 @@ class PluginTree:
         return found[1] if found else None
 
 
-def unpack_release(project: str, version: str, folder: Path) -> None:
-    """Download a source package from the index that pip uses, and unpack it as ``folder``."""
+def unpack_release(project: str, version: str, folder: Path, endings: tuple[str, ...] = ("",)) -> None:
+    """Download a source package from pip's index, and unpack the files with these endings as ``folder``."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
         archive = Path(draft, "source.tar.gz")
         _download(project, version, archive)
         with tarfile.open(archive) as tar:
-            files = [member for member in tar if member.isfile()]
+            files = [member for member in tar if member.isfile() and member.name.endswith(endings)]
             tar.extractall(draft, files, filter="data")
         Path(draft, Path(files[0].name).parts[0]).rename(folder)
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from harness.errors import HarnessError
-from harness.lint.finding import Finding
+from harness.errors import Finding, HarnessError
 from harness.lint.settings.config_keys import ROOT, Keys
 from harness.lint.settings.linter import Linter
 from harness.lint.settings.scan import Known, known_settings

@@ -2,13 +2,13 @@
 
 import difflib
 import re
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.lint.finding import Finding
+from harness.errors import Finding
+from harness.interpreter import find_packages
 from harness.lint.settings.config_keys import ANY, ROOT, Keys
 from harness.lint.settings.scan import Known, known_settings
 from harness.matrix.case import Layer
@@ -115,22 +115,7 @@ def _use(keys: Keys) -> str:
     )
 
 
-_LOCATE = "import importlib.util as u, sys; print(*u.find_spec(sys.argv[1]).submodule_search_locations[:1])"
-
-
 def lint_vllm(layers: Sequence[Layer], python: Path) -> dict[Layer, list[Finding]]:
     """Return the findings against that interpreter's vLLM, or none if it has no vLLM."""
-    package = package_folder(python, "vllm")
+    package = find_packages(python, "vllm").get("vllm")
     return Linter("vLLM", known_settings(package)).lint(layers) if package else {}
-
-
-def package_folder(python: Path, name: str) -> Path | None:
-    """Return where that interpreter would import the package from."""
-    try:
-        # From the root, so that a checkout in the working directory is not taken for the package.
-        folder = subprocess.run(
-            [python, "-c", _LOCATE, name], cwd="/", capture_output=True, text=True, timeout=30
-        ).stdout.strip()
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return Path(folder) if folder else None

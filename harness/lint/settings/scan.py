@@ -5,11 +5,10 @@ import hashlib
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
+from harness.cache import cached_text
 from harness.errors import HarnessError
-from harness.files import cache_folder, write_atomically
 from harness.lint.settings.config_keys import ROOT, Keys, config_keys
 
 # Paths as a matrix writes them: ("env", "VLLM_PORT"), ("serve", "seed"), ("additional_config", "refresh").
@@ -28,13 +27,11 @@ def known_settings(package: Path) -> Known:
     for file in files:
         status = os.stat(file)  # noqa: PTH116
         digest.update(repr((file, status.st_size, status.st_mtime_ns)).encode())
-    remembered = cache_folder() / "settings" / f"{digest.hexdigest()[:24]}.json"
-    with suppress(OSError, ValueError):
-        return frozenset(map(tuple, json.loads(remembered.read_bytes())))
-    known = scan(package)
-    with suppress(OSError):  # a read-only home only costs time
-        write_atomically(remembered, json.dumps(sorted(known)))
-    return known
+    text = cached_text(f"settings/{digest.hexdigest()[:24]}.json", lambda: json.dumps(sorted(scan(package))))
+    try:
+        return frozenset(map(tuple, json.loads(text)))
+    except ValueError:  # the cache's file is damaged
+        return scan(package)
 
 
 def scan(package: Path) -> Known:
