@@ -24,12 +24,12 @@ def cache_folder() -> Path:
 
 
 def nearby(path: Path) -> Path:
-    """Relative if it is under the working folder, so that a command that names it works in any checkout."""
+    """Return the path as relative if it is under the working folder, so that it works in any checkout."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader, a crash or a full disk leaves the old content or the new, never a part."""
+    """Replace the file's content. Even after a crash or on a full disk, it is all old or all new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

@@ -35,7 +35,7 @@ def pip_install(folder: Path, *arguments: str) -> None:
 def uv(*arguments: str) -> None:
     from uv import find_uv_bin
 
-    # The system's certificates, as pip uses; and no settings of whatever project the user stands in.
+    # The system's certificates, as pip uses; and no settings of whatever project the user is in.
     env = {"UV_SYSTEM_CERTS": "1", "UV_HTTP_TIMEOUT": "300", **uv_settings(), **os.environ}
     command = [find_uv_bin(), *arguments, "--no-config"]
     if subprocess.run(command, env=env, stdout=sys.stderr, timeout=BUILD_SECONDS).returncode:
@@ -86,7 +86,7 @@ def _has_library(name: str) -> bool:
 
 
 # pip's name -> uv's variable. Not arguments, which anyone can read: an index's address may hold a password.
-_VARIABLES = {
+_PIP_TO_UV = {
     "index-url": ("UV_INDEX_URL", " "),
     "extra-index-url": ("UV_EXTRA_INDEX_URL", " "),
     "find-links": ("UV_FIND_LINKS", ","),
@@ -96,28 +96,28 @@ _VARIABLES = {
 
 
 def uv_settings() -> dict[str, str]:
+    """Return pip's settings for package indexes as uv's variables. uv reads none of pip's."""
     files = configparser.RawConfigParser()
     try:
         files.read(_configuration_files(), encoding="utf-8-sig")
     except configparser.Error as error:
         raise HarnessError(f"pip's configuration cannot be read: {error}") from None
-    written = {
-        name.replace("_", "-"): value
-        for section in ("global", "install")
-        if files.has_section(section)
-        for name, value in files.items(section)
-    }
+    written = {}
+    for section in filter(files.has_section, ("global", "install")):
+        for name, value in files.items(section):
+            written[name.replace("_", "-")] = value
     # Like pip, take the best version from any index, and not just from the first that has the package.
     settings = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
-    for name, (variable, separator) in _VARIABLES.items():
-        values = (os.environ.get(f"PIP_{name.upper().replace('-', '_')}") or written.get(name, "")).split()
+    for name, (variable, separator) in _PIP_TO_UV.items():
+        exported = os.environ.get("PIP_" + name.upper().replace("-", "_"))
+        values = (exported or written.get(name, "")).split()
         if usable := [value for value in values if not _is_missing_folder(value)]:
             settings[variable] = separator.join(usable)
     return settings
 
 
 def _configuration_files() -> list[Path]:
-    """Lowest first, as in https://pip.pypa.io/en/stable/topics/configuration/."""
+    """Return pip's files, lowest first, as in https://pip.pypa.io/en/stable/topics/configuration/."""
     named = os.environ.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return []
@@ -127,5 +127,5 @@ def _configuration_files() -> list[Path]:
 
 
 def _is_missing_folder(location: str) -> bool:
-    """pip passes over these, and uv stops at them."""
+    """Return whether this is a local folder that does not exist. pip ignores those, and uv fails on them."""
     return location.startswith(("/", "file://")) and not Path(location.removeprefix("file://")).exists()

@@ -12,14 +12,19 @@ from harness.matrix.settings import merge_all
 
 
 def node_count(parallel: Parallel, cards_per_host: int) -> int:
-    """The fewest hosts that take equal shares, each of whole DP ranks or within one, as vLLM demands."""
+    """Return the fewest hosts with equal shares. vLLM needs a share to be whole DP ranks, or part of one."""
     per_rank = parallel.tp * parallel.pp
-    shares = (share for share in range(cards_per_host, 0, -1) if parallel.cards % share == 0)
-    return parallel.cards // next(share for share in shares if share % per_rank == 0 or per_rank % share == 0)
+    for share in range(cards_per_host, 1, -1):
+        fits_ranks = share % per_rank == 0 or per_rank % share == 0
+        if fits_ranks and parallel.cards % share == 0:
+            return parallel.cards // share
+    return parallel.cards
 
 
 @dataclass(frozen=True)
 class Node:
+    """One host's part in a launch that spans several."""
+
     count: int
     rank: int  # 0 is the leader, which serves HTTP
     leader: str  # the leader's IP address
@@ -28,8 +33,10 @@ class Node:
     interface: str
 
     def options(self, parallel: Parallel) -> dict[str, Any]:
-        """To merge over the other `vllm serve` options."""
-        options: dict[str, Any] = {"headless": True, "api-server-count": None} if self.rank else {}
+        """Return this host's `vllm serve` options, which override all others."""
+        options: dict[str, Any] = {}
+        if self.rank:
+            options |= {"headless": True, "api-server-count": None}
         if parallel.dp > 1:
             options |= {"data-parallel-address": self.leader, "data-parallel-rpc-port": self.ports[1]}
         if self.splits_a_dp_rank(parallel):
@@ -47,7 +54,7 @@ class Node:
         }
 
     def splits_a_dp_rank(self, parallel: Parallel) -> bool:
-        """Which takes --nnodes. Whole ranks are placed with the DP options, which older releases have too."""
+        """Return whether one DP rank spans hosts. That needs --nnodes, which older releases lack."""
         return parallel.dp < self.count
 
     @property
@@ -93,14 +100,16 @@ def vllm_launch(
     env: Mapping[str, str],
     unset: tuple[str, ...] = (),
 ) -> Launch:
-    """The matrix overrides the backend's defaults; the backend's other settings override the matrix."""
+    """Return the launch. The matrix overrides the defaults; ``options`` and ``env`` override the matrix."""
     parallel = case.parallel
+    states_dtype = "dtype" in case.serve or "dtype" in case.model.model_fields_set
+    # An option that is None is left out.
     ours = {
         "host": "127.0.0.1",
         "port": context.port,
         "served-model-name": context.served_name,
         "worker-extension-cls": "npu_matrix_engine.probe.Probe",
-        "dtype": case.dtype if "dtype" in case.serve or "dtype" in case.model.model_fields_set else None,
+        "dtype": case.dtype if states_dtype else None,
         "tensor-parallel-size": parallel.tp,
         "pipeline-parallel-size": parallel.pp if parallel.pp > 1 else None,
         "data-parallel-size": parallel.dp if parallel.dp > 1 else None,
@@ -119,8 +128,9 @@ def vllm_launch(
         **case.env,
         "VLLM_SERVER_DEV_MODE": "1",
         **env,
-        **(context.node.env if context.node else {}),
     }
+    if context.node:
+        variables |= context.node.env
     argv = ("vllm", "serve", context.model_path, *serve_arguments(dict(sorted(merged.items()))))
     return Launch(argv, variables, unset)
 

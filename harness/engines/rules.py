@@ -1,4 +1,4 @@
-"""Why a combination of axis values does not run."""
+"""Rules: why a combination of axis values does not run."""
 
 import enum
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Finds a model's weights on this host, downloading them from the Hugging Face hub if need be."""
+"""Find a model's weights on this host, or download them from Hugging Face or ModelScope."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from harness.terminal import Progress
 _UNUSED = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite"]
 _UNUSED_FOLDERS = ["onnx/*", "original/*", "coreml/*", "runs/*"]
 
-SLOWEST_BYTES_PER_SECOND = 1e6
+_SLOWEST_BYTES_PER_SECOND = 1e6
 
 _CACHED = """
 from modelscope import snapshot_download
@@ -34,7 +34,7 @@ answer = snapshot_download(sys.argv[1])
 
 
 def fetch_weights(source: str, progress: Progress) -> Path:
-    """``source`` is a folder or a hub id. A complete copy in the hub's cache needs no network."""
+    """Return the folder for a path or a Hugging Face id. A complete copy in the cache needs no network."""
     if Path(source).is_absolute() or Path(source).is_dir():
         if not (Path(source) / "config.json").is_file():
             raise HarnessError(f"{source} is not a model's folder: it has no config.json.")
@@ -59,19 +59,16 @@ def check_disk_space(folder: Path, needed_bytes: int, what: str) -> None:
 
 
 def is_complete(folder: Path) -> bool:
-    """An interrupted download leaves a snapshot that lacks some files."""
-    shards = {
-        shard
-        for index in folder.glob("*.safetensors.index.json")
-        for shard in json.loads(index.read_bytes())["weight_map"].values()
-    }
-    weights = [folder / shard for shard in shards] or [
-        file for file in folder.glob("*.safetensors") if "-of-" not in file.name
-    ]
-    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json"))
-    return (
-        bool(weights) and has_tokenizer and all(file.exists() for file in (folder / "config.json", *weights))
-    )
+    """Return whether a download has all its files. An interrupted one lacks some."""
+    weights: list[Path] = []
+    for index in folder.glob("*.safetensors.index.json"):
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        weights += [folder / shard for shard in shards]
+    if not weights:
+        weights = [file for file in folder.glob("*.safetensors") if "-of-" not in file.name]
+    has_tokenizer = (folder / "tokenizer.json").exists() or (folder / "tokenizer_config.json").exists()
+    has_weights = bool(weights) and all(file.exists() for file in weights)
+    return has_weights and has_tokenizer and (folder / "config.json").exists()
 
 
 def _cached(hub_id: str) -> Path | None:
@@ -86,8 +83,10 @@ def _download(hub_id: str, progress: Progress) -> Path:
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
     files = [file.rfilename for file in hub.model_info(hub_id).siblings or []]
-    has_safetensors = any(name.endswith(".safetensors") for name in files)
-    names = list(filter_repo_objects(files, ignore_patterns=_UNUSED_FOLDERS + _UNUSED * has_safetensors))
+    unused = list(_UNUSED_FOLDERS)
+    if any(name.endswith(".safetensors") for name in files):
+        unused += _UNUSED
+    names = list(filter_repo_objects(files, ignore_patterns=unused))
     absent = (name for name in names if not isinstance(hub.try_to_load_from_cache(hub_id, name), str))
     # Asked of each file, because a mirror's listing may leave the sizes out.
     missing = sum(hub.get_hf_file_metadata(hub.hf_hub_url(hub_id, name)).size or 0 for name in absent)
@@ -99,6 +98,7 @@ def _download(hub_id: str, progress: Progress) -> Path:
 
 
 def fetch_from_modelscope(model_id: str, python: Path, progress: Progress) -> Path:
+    """Return the model's folder. Uses the client in the engine's environment, where images put it."""
     try:
         cached = run_code(python, _CACHED, model_id, seconds=120)
         if cached and is_complete(Path(cached)):
@@ -107,9 +107,9 @@ def fetch_from_modelscope(model_id: str, python: Path, progress: Progress) -> Pa
         missing = sum(
             size or 0 for name, size in sizes.items() if not (cached and Path(cached, name).exists())
         )
-        check_disk_space(Path(cache), missing, "It")
+        check_disk_space(Path(cache), missing, "The download")
         progress(f"downloading {model_id} ({missing / 1e9:.2f} GB) from ModelScope to {cache}")
-        return Path(run_code(python, _DOWNLOAD, model_id, seconds=600 + missing / SLOWEST_BYTES_PER_SECOND))
+        return Path(run_code(python, _DOWNLOAD, model_id, seconds=600 + missing / _SLOWEST_BYTES_PER_SECOND))
     except HarnessError as error:
         raise HarnessError(
             f"Cannot download {model_id} from ModelScope: {error}\nThat takes the `modelscope` package in "

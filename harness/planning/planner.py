@@ -12,7 +12,7 @@ from harness.errors import HarnessError, InputError
 from harness.matrix.case import DEFAULTS, Case, Matrix, id_part, read_label
 from harness.matrix.parallel import Parallel
 from harness.matrix.settings import Limited
-from harness.planning.space import Omission, Space
+from harness.planning.space import CaseSpace, Omission
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Planner:
         self.engine = engine
         self.cards = cards
         self._rules = [*VLLM_RULES, *engine.rules(), Rule(("parallel",), self._too_wide)]
-        self.spaces: dict[Matrix, Space] = {}
+        self.spaces: dict[Matrix, CaseSpace] = {}
         self._matrices_by_ending: dict[str, list[Matrix]] = defaultdict(list)  # by an ID's last word
         for matrix in matrices:
             if matrix.backend != engine.platform.name:
                 continue
-            self.spaces[matrix] = Space(matrix, engine, self._rules)
+            self.spaces[matrix] = CaseSpace(matrix, engine, self._rules)
             for ending in _id_endings(matrix):
                 self._matrices_by_ending[ending].append(matrix)
 
@@ -102,7 +102,7 @@ class Planner:
                 case.matrix.layer, settings=Limited.model_construct(serve=case.serve, env={**case.env})
             ),
         )
-        return Space(matrix, self.engine, self._rules).simplest({})
+        return CaseSpace(matrix, self.engine, self._rules).simplest({})
 
     def _too_wide(self, parallel: Parallel) -> Exclusion | None:
         if self.cards is not None and parallel.cards > self.cards:

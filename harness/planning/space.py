@@ -33,7 +33,7 @@ class _ExcludedRows:
     duplicate_of: _Labels = ()
 
 
-class Space:
+class CaseSpace:
     """All combinations of one matrix, for the planner. A set of rows is an integer: see `Grid`."""
 
     def __init__(self, matrix: Matrix, engine: Engine, rules: Sequence[Rule]) -> None:

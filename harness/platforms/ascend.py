@@ -66,7 +66,7 @@ class AscendPlatform(Platform):
         return min(sizes, default=_MEMORY_MB[self.soc])
 
     def cards(self) -> list[Card]:
-        return npu_smi.read_host().cards
+        return npu_smi.read_cards()
 
     def examine(self) -> Diagnosis:
         diagnosis = Diagnosis(self.name, self._options.soc)

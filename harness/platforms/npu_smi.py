@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from harness.errors import HarnessError
 from harness.platforms.platform import Card
@@ -41,11 +40,6 @@ _MAPPING = re.compile(r"^[ \t]*(\d+)[ \t]+(\d+)[ \t]+(\d+)[ \t]", re.MULTILINE)
 Chip = tuple[int, int]  # the NPU and Chip columns
 
 
-class Host(NamedTuple):
-    soc: str | None  # None for a chip that vllm-ascend does not support
-    cards: list[Card]
-
-
 @dataclass(frozen=True)
 class Device:
     """One die: A3 and the 300I Duo have two on a board."""
@@ -65,10 +59,9 @@ class Device:
         return None
 
 
-def read_host() -> Host:
-    """Return the chip, and the cards that this process may use."""
-    devices = visible(read_devices())
-    return Host(devices[0].soc, [device.card for device in devices])
+def read_cards() -> list[Card]:
+    """Return the cards that this process may use."""
+    return [device.card for device in visible(read_devices())]
 
 
 def read_devices() -> list[Device]:

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from harness.cli.main import main
+from harness.engines.emulated.install import Emulator
 
 
 @pytest.fixture
@@ -108,3 +109,23 @@ def test_folders_that_cannot_be_written_are_problems(host, doctor, tmp_path, mon
     cache, locks = doctor()["problems"]
     assert "cannot be written" in cache and "Set NPU_MATRIX_CACHE" in cache
     assert "Set NPU_MATRIX_LOCKS" in locks
+
+
+def test_the_emulated_device_needs_no_driver(doctor, tmp_path, monkeypatch):
+    monkeypatch.setenv("NPU_MATRIX_CACHE", str(tmp_path))
+    found = doctor("--emulate", "--release=0.11.0")
+    assert (found["soc"], len(found["devices"])) == ("emulated", 8)
+    assert "not an NPU" in found["notes"][0]
+    assert found["problems"] == [
+        "The emulator is not installed. Run: npu-matrix setup-emulator --release 0.11.0"
+    ]
+
+
+def test_the_emulator_is_described_by_its_own_installation(host, doctor, monkeypatch):
+    host.set(broken=True)
+    monkeypatch.setattr(Emulator, "is_installed", lambda _: True)
+    monkeypatch.setattr(Emulator, "python", lambda _: host.engine_python)
+    found = doctor("--emulate")
+    assert (found["python"], found["problems"]) == (str(host.engine_python), [])
+    assert found["versions"]["vllm"].startswith("0.23.0") and "cann" not in found["versions"]
+    assert "acl_both" in found["graphs"]

@@ -42,11 +42,11 @@ def tool(tmp_path, monkeypatch):
 )
 def test_real_layouts(tool, samples, sample, soc, count, busy, last):
     tool((samples / "npu-smi" / f"{sample}.txt").read_text())
-    host = npu_smi.read_host()
-    assert (host.soc, [card.id for card in host.cards]) == (soc, list(range(count)))
-    assert [card.id for card in host.cards if card.busy] == busy
-    assert (host.cards[-1].lock_name, host.cards[-1].used_mb, host.cards[-1].memory_mb) == last
-    assert all(card.healthy for card in host.cards)
+    cards = npu_smi.read_cards()
+    assert (npu_smi.read_devices()[0].soc, [card.id for card in cards]) == (soc, list(range(count)))
+    assert [card.id for card in cards if card.busy] == busy
+    assert (cards[-1].lock_name, cards[-1].used_mb, cards[-1].memory_mb) == last
+    assert all(card.healthy for card in cards)
 
 
 def test_a_small_process_makes_only_its_own_die_busy(tool, samples):
@@ -55,13 +55,13 @@ def test_a_small_process_makes_only_its_own_die_busy(tool, samples):
         for name in ("a3-smi26-head", "a3-smi26-processes", "map-a3")
     )
     tool(head + tail[tail.index("| NPU ") :], mapping)
-    assert [card.busy for card in npu_smi.read_host().cards] == [True, False]
+    assert [card.busy for card in npu_smi.read_cards()] == [True, False]
 
 
 @pytest.mark.parametrize(("mapping", "boards"), [("", ["npu3", "npu5"]), (MAPPING, ["npu5", "npu3"])])
 def test_ids_are_logical_and_lock_names_physical(tool, mapping, boards):
     tool(mapping=mapping)
-    assert [(card.id, card.lock_name[:4]) for card in npu_smi.read_host().cards] == list(enumerate(boards))
+    assert [(card.id, card.lock_name[:4]) for card in npu_smi.read_cards()] == list(enumerate(boards))
 
 
 @pytest.mark.parametrize(
@@ -81,44 +81,47 @@ def test_ids_are_logical_and_lock_names_physical(tool, mapping, boards):
 )
 def test_a_device_is_seen_whatever_its_name(tool, name, soc):
     tool(TABLE.replace("910B3", name))
-    host = npu_smi.read_host()
-    assert (host.soc, [card.lock_name for card in host.cards]) == (soc, ["npu3-chip0", "npu5-chip0"])
+    cards = npu_smi.read_cards()
+    assert (npu_smi.read_devices()[0].soc, [card.lock_name for card in cards]) == (
+        soc,
+        ["npu3-chip0", "npu5-chip0"],
+    )
 
 
 @pytest.mark.parametrize(("used", "busy"), [(6500, False), (20000, True)])
 def test_the_driver_may_keep_more_of_a_larger_device(tool, used, busy):
     tool(TABLE.replace("65536", "131072"), used=used)
-    assert npu_smi.read_host().cards[1].busy == busy
+    assert npu_smi.read_cards()[1].busy == busy
 
 
 def test_memory_in_use_is_busy_though_no_process_shows(tool):
     tool(used=22283)
-    assert [card.busy for card in npu_smi.read_host().cards] == [False, True]
+    assert [card.busy for card in npu_smi.read_cards()] == [False, True]
 
 
 @pytest.mark.parametrize(("health", "usable"), [("Warning", True), ("Alarm", False), ("UNKNOWN", False)])
 def test_health(tool, health, usable):
     tool(health=health)
-    assert npu_smi.read_host().cards[1].healthy == usable
+    assert npu_smi.read_cards()[1].healthy == usable
 
 
 def test_inherited_visible_devices(tool, monkeypatch):
     tool()
     monkeypatch.setenv(npu_smi.VISIBLE, " 1,")
-    assert [card.id for card in npu_smi.read_host().cards] == [1]
+    assert [card.id for card in npu_smi.read_cards()] == [1]
     for wrong in ("3,5", "", "all"):
         monkeypatch.setenv(npu_smi.VISIBLE, wrong)
         with pytest.raises(HarnessError, match="the logical ids here are 0,1"):
-            npu_smi.read_host()
+            npu_smi.read_cards()
 
 
 def test_a_missing_failing_or_hanging_tool(tool, tmp_path, monkeypatch):
     with pytest.raises(HarnessError, match="npu-smi is not on PATH"):
-        npu_smi.read_host()
+        npu_smi.read_cards()
     tool("dcmi model initialized failed. ret is -8020")
     with pytest.raises(HarnessError, match=r"lists no device.*-8020"):
-        npu_smi.read_host()
+        npu_smi.read_cards()
     (tmp_path / "npu-smi").write_text("#!/bin/sh\nexec /bin/sleep 60\n")
     monkeypatch.setattr(npu_smi, "TIMEOUT_SECONDS", 0.05)
     with pytest.raises(HarnessError, match="gave no answer"):
-        npu_smi.read_host()
+        npu_smi.read_cards()

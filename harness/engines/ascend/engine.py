@@ -59,11 +59,9 @@ class AscendEngine(Engine):
             described["vllm-ascend"] += " (assumed)"
         if self._installation:
             versions = self._installation.versions | {"cann": cann_version()}
-            described |= {
-                name: found
-                for name in ("vllm", "torch", "torch_npu", "cann")
-                if (found := versions.get(name))
-            }
+            for name in ("vllm", "torch", "torch_npu", "cann"):
+                if version := versions.get(name):
+                    described[name] = version
             if not self._options.planning_only:
                 described |= describe_code(self._installation.folders)
         return described
@@ -90,12 +88,13 @@ class AscendEngine(Engine):
         if case.expect == "refusal":
             return 90 + loading + graphs
         scoring = 120 * sum(task.required for task in case.model.tasks)
-        return 150 + loading + graphs + scoring + 4 * loading * bool(case.sleep)
+        sleeping = 4 * loading if case.sleep else 0
+        return 150 + loading + graphs + scoring + sleeping
 
     @property
     def python(self) -> Path:
         if self._installation is None:
-            raise not_installed(self._options.engine_python)
+            raise self._not_installed()
         return self._installation.python
 
     def prepare(self, progress: Progress) -> None:
@@ -121,17 +120,21 @@ class AscendEngine(Engine):
         return verify_workers(case, workers, self._release, self._soc)
 
     def reload_calls(self, case: Case, weights: Path) -> list[dict[str, Any]]:
-        """No call where quantized weights cannot be reloaded, which the rules allow at level 1 alone."""
         model, release = case.model, self._release
         transposed = release.has("wake_transposes_experts") and model.experts != 0 and not model.quantization
         if release.has("reload_weights") and not transposed:
             return [{"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}]
-        return [] if model.quantization else [{"method": "npu_matrix_reload_weights", "args": [str(weights)]}]
+        if model.quantization:
+            return []  # they cannot be reloaded, so the rules allow only sleep level 1
+        return [{"method": "npu_matrix_reload_weights", "args": [str(weights)]}]
 
     def _model_suits_device(self, model: Model) -> Exclusion | None:
         if model.generated:
             return Exclusion(Kind.UNSUPPORTED, "generated models are for the emulated device (--emulate)")
         return None
+
+    def _not_installed(self) -> HarnessError:
+        return not_installed(self._options.engine_python)
 
     def _find_installation(self) -> Installation | None:
         installation = find_installation(self._options.engine_python)
@@ -145,7 +148,7 @@ class AscendEngine(Engine):
         release = find_release(self._options.release, self._installation)
         if release is None:
             if not self._options.planning_only:
-                raise not_installed(self._options.engine_python)
+                raise self._not_installed()
             return named_release(release_data().assumed)
         release.check_supported()
         return release

@@ -1,4 +1,4 @@
-"""A case, spelled as one release reads it."""
+"""Write a case's launch as one release of vllm-ascend reads it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,13 +26,13 @@ ALWAYS_UNSET = (
     "VLLM_DP_SIZE",
     "VLLM_DP_RANK",
 )
-DEFEAT_GRAPHS = ("ASCEND_LAUNCH_BLOCKING", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+DISABLE_GRAPHS = ("ASCEND_LAUNCH_BLOCKING", "TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 
 
 def ascend_launch(
     case: Case, context: LaunchContext, release: Release, soc: str, chips: Mapping[int, Chip]
 ) -> Launch:
-    """``chips`` gives the physical place of each logical card, where the host is at hand."""
+    """Return the launch. ``chips`` has the physical place of each logical card, if that is known."""
     if context.node and context.node.splits_a_dp_rank(case.parallel) and not release.has("nnodes"):
         raise HarnessError(
             f"{case.id} needs one DP rank to span hosts, which vllm-ascend {release} cannot do."
@@ -53,7 +53,11 @@ def ascend_launch(
         env[NZ_VARIABLE] = str(case.nz)
     if case.sleep and ALLOCATOR in case.env:
         env[ALLOCATOR] = _without_expandable_segments(case.env[ALLOCATOR])
-    unset = (*ALWAYS_UNSET, *DEFEAT_GRAPHS * (case.graph != "eager"), *(ALLOCATOR,) * bool(case.sleep))
+    unset = list(ALWAYS_UNSET)
+    if case.graph != "eager":
+        unset += DISABLE_GRAPHS
+    if case.sleep:
+        unset.append(ALLOCATOR)
     return vllm_launch(
         case,
         context,
@@ -91,14 +95,16 @@ def _network(case: Case, context: LaunchContext) -> dict[str, str]:
 
 
 def _port_block(context: LaunchContext, chips: Mapping[int, Chip]) -> int:
-    """By the first card, which no two servers share; across hosts, by the leader's port."""
+    """Return the number of a block of ports that no other server uses."""
     if context.node:
         return context.node.ports[0]
     # Containers on the host's network each have a logical card 0, so the physical place is better. Some
     # hosts number their boards sparsely, though, and then two cards could fall in one block.
     blocks = {card: (2 * board + die) % BLOCKS for card, (board, die) in chips.items()}
     first = min(context.cards)
-    return blocks.get(first, first) if len(set(blocks.values())) == len(blocks) else first
+    if len(set(blocks.values())) < len(blocks):
+        return first
+    return blocks.get(first, first)
 
 
 def _hccl_ports(block: int, soc: str) -> dict[str, str]:
@@ -111,16 +117,16 @@ def _hccl_ports(block: int, soc: str) -> dict[str, str]:
 
 
 def _caches(case: Case, context: LaunchContext) -> dict[str, str]:
-    """Graphs compiled for other settings break start-up, and each GE start deletes its cache."""
+    """Return private cache folders, since graphs that were compiled for other settings break start-up."""
     caches = {
         "VLLM_CACHE_ROOT": context.scratch / "vllm",
         "TORCHINDUCTOR_CACHE_DIR": context.scratch / "inductor",
     }
-    if case.graph == "ge":
+    if case.graph == "ge":  # each GE start deletes its cache
         caches["TORCHAIR_CACHE_HOME"] = context.scratch
     return {name: str(folder) for name, folder in caches.items()}
 
 
 def _without_expandable_segments(settings: str) -> str:
-    """Sleep mode's allocator refuses to load a model with them."""
+    """Turn expandable segments off. Sleep mode's allocator cannot load a model with them."""
     return settings.replace("expandable_segments:True", "expandable_segments:False")

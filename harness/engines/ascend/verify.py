@@ -1,4 +1,4 @@
-"""Holds what each worker reported (`npu_matrix_engine.ascend`) against the case's label."""
+"""Compare what each worker reported (`npu_matrix_engine.ascend`) with the case's label."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,35 +12,39 @@ NZ_FORMATS = (29, 50, 51, 52, 53, 54)
 
 
 def verify_workers(case: Case, workers: Sequence[Evidence], release: Release, soc: str) -> list[str]:
+    """Return each mismatch once, with the workers that have it."""
     if not workers:
         return ["no worker left evidence of its graph mode and weight format"]
-    faults: dict[str, list[Evidence]] = defaultdict(list)
+    mismatches: dict[str, list[Evidence]] = defaultdict(list)
     for worker in workers:
         if report := worker.ascend:
-            found = [*_graph_faults(case.graph, report), *_nz_faults(case.nz, report, release, soc)]
+            found = [*_graph_mismatches(case.graph, report), *_nz_mismatches(case.nz, report, release, soc)]
         else:
             found = ["no evidence that it runs on an NPU, so its graph mode and weight format are unproven"]
-        for fault in found:
-            faults[fault].append(worker)
-    return [f"{_who(at_fault, len(workers))}: {fault}" for fault, at_fault in faults.items()]
+        for mismatch in found:
+            mismatches[mismatch].append(worker)
+    return [f"{_who(found_in, len(workers))}: {mismatch}" for mismatch, found_in in mismatches.items()]
 
 
 def converts(dtype: str, mode: int, release: Release, soc: str) -> bool | None:
-    """Whether a linear layer of this dtype becomes NZ. None for packed and FP8 weights, where it varies."""
+    """Return whether a linear layer of this dtype becomes NZ, or None for packed and FP8 weights."""
     if dtype == "float32":
         return False
     if soc == "310p" and release.has("310p_always_nz"):
         return True
     if dtype in ("bfloat16", "float16"):
-        return mode == 2 if release.has("nz_mode_2") else bool(mode) and release.has("nz_1_converts_floats")
-    return bool(mode) if dtype == "int8" else None
+        if release.has("nz_mode_2"):
+            return mode == 2
+        return mode > 0 and release.has("nz_1_converts_floats")
+    return mode > 0 if dtype == "int8" else None
 
 
-def _graph_faults(graph: str | None, report: AscendEvidence) -> Iterator[str]:
+def _graph_mismatches(graph: str | None, report: AscendEvidence) -> Iterator[str]:
     if graph is None:
         return
     expected, seen = CUDAGRAPH_MODES[graph], report.graph_mode
     replays = ", ".join(f"{count} {kind}" for kind, count in report.replays.items())
+    decode = "PIECEWISE" if expected == "PIECEWISE" else "FULL"
     if graph == "ge" and not report.ge_graphs:
         yield f"graph ge expects a compiled GE graph, but there is none (its ACL graph mode is {seen})"
     elif graph != "ge" and report.ge_graphs:
@@ -50,11 +54,11 @@ def _graph_faults(graph: str | None, report: AscendEvidence) -> Iterator[str]:
     elif expected == "NONE":
         if replays:
             yield f"graph {graph} expects no ACL graph to be replayed, but some were ({replays})"
-    elif (decode := "PIECEWISE" if expected == "PIECEWISE" else "FULL") not in report.replays:
+    elif decode not in report.replays:
         yield f"graph {graph} expects decoding to replay {decode} graphs, but it replayed {replays or 'none'}"
 
 
-def _nz_faults(mode: int | None, report: AscendEvidence, release: Release, soc: str) -> Iterator[str]:
+def _nz_mismatches(mode: int | None, report: AscendEvidence, release: Release, soc: str) -> Iterator[str]:
     if mode is None:
         return
     if report.nz_mode != mode:

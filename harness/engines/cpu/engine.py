@@ -127,14 +127,14 @@ class CpuEngine(Engine):
         return fetch_weights(model.source, progress)
 
     def verify(self, case: Case, workers: Sequence[Evidence]) -> list[str]:
-        doubts = []
+        mismatches = []
         for worker in workers:
             who, compiled = worker.name, worker.compiled_models
             if case.graph == "compile" and not compiled:
-                doubts.append(f"{who}: expected a compiled model, but it runs eagerly")
+                mismatches.append(f"{who}: expected a compiled model, but it runs eagerly")
             if case.graph == "eager" and compiled:
-                doubts.append(f"{who}: expected an eager model, but it runs a compiled one")
-        return doubts
+                mismatches.append(f"{who}: expected an eager model, but it runs a compiled one")
+        return mismatches
 
     def reload_calls(self, case: Case, weights: Path) -> list[dict[str, Any]]:
         return [{"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}]

@@ -61,12 +61,8 @@ class EmulatedEngine(AscendEngine):
 
     def launch(self, case: Case, context: LaunchContext) -> Launch:
         launch = super().launch(case, context)
-        defaults = {
-            "OMP_NUM_THREADS": "1",
-            "NPU_EMULATOR_MEMORY_MB": str(
-                EMULATED_SPARE_MB + round(3 * 1024 * (case.model.weights_gib or 0))
-            ),
-        }
+        memory_mb = EMULATED_SPARE_MB + round(3 * 1024 * (case.model.weights_gib or 0))
+        defaults = {"OMP_NUM_THREADS": "1", "NPU_EMULATOR_MEMORY_MB": str(memory_mb)}
         if self.warm_start:
             defaults["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
         env = {**launch.env, **defaults}
@@ -79,12 +75,6 @@ class EmulatedEngine(AscendEngine):
         compiling = 0 if case.graph == "eager" else 8
         return 15 + (8 + compiling) * case.cards + 5 * case.sleep + 600 * (case.model.weights_gib or 0)
 
-    @property
-    def python(self) -> Path:
-        if self._installation is None:
-            raise self._not_installed()
-        return self._installation.python
-
     def prepare(self, progress: Progress) -> None:
         """Do nothing: there is no driver to check, and a missing installation has already raised."""
 
@@ -95,8 +85,8 @@ class EmulatedEngine(AscendEngine):
 
     def _model_suits_device(self, model: Model) -> Exclusion | None:
         is_local = model.generated or Path(model.source).is_absolute()
-        size = model.weights_gib or (0 if is_local else None)
-        if size is None or size > _LARGEST_MODEL_GIB:
+        is_small = model.weights_gib <= _LARGEST_MODEL_GIB if model.weights_gib else is_local
+        if not is_small:
             reason = f"the emulated device takes models with a `weights_gib` of at most {_LARGEST_MODEL_GIB}"
             return Exclusion(Kind.UNSUPPORTED, reason)
         return None

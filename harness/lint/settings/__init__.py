@@ -1,1 +1,1 @@
-"""Finds settings that an engine does not read. The backends call it."""
+"""Finds settings that an engine does not read. Each Engine calls it."""
