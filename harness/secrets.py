@@ -15,10 +15,10 @@ _SHORTEST_SECRET = 6  # hiding a shorter value, such as "1", would shred the tex
 
 # These match a name in capitals, with "_" between its words and at each end.
 _CREDENTIAL = re.compile(
-    r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|CREDENTIALS?|AUTHORIZATION)\d*_"
+    r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|CREDENTIALS?|AUTHORIZATION|SIGNATURE)\d*_"
     r"|(API|ACCESS|ACCOUNT|AUTH|ENCRYPTION|LICENSE|PRIVATE|SECRET|SIGNING|SSH)_?KEYS?\d*_"
     r"|_(ACCESS|API|AUTH|GH|GITHUB|HF|HUB)_?TOKEN"
-    r"|_(AK|SK|PAT)_$|._PWD_$"
+    r"|_(AK|SK|PAT|AUTH)_$|._KEY_$|._PWD_$"
     r"|_(DB|FTP|MAIL|MYSQL|PROXY|REDIS|REGISTRY|SMTP|SSH|USER)_?PASS_$"
 )
 _TOKEN = re.compile(r"TOKEN\d*_")
@@ -30,6 +30,12 @@ _PLAIN_WORD = re.compile(r"[a-z_]{1,15}", re.IGNORECASE)
 
 # Up to the last "@", since people leave "@" and "/" in a password unescaped. Digits after ":" may be a port.
 _URL_LOGIN = r"""(?<=://)(?:[^\s/:"'\[]{0,256}:(?!\d+[/,'])[^\s"]{1,2048}|[^\s/"']{1,2048})(?=@)"""
+
+# In a list of headers, or in a URL's query.
+_PAIR = re.compile(r"([\w-]{1,64})=([^&,;]+)")
+
+# pytest shortens a long value in a failed assertion to this many characters from each end.
+_SHORTENED_HEAD, _SHORTENED_TAIL = 12, 13
 
 
 def redact(env: Mapping[str, str]) -> dict[str, str]:
@@ -81,6 +87,8 @@ def secret_pattern(env: Mapping[str, object], argv: Sequence[str] = ()) -> str:
     for secret in secrets:
         spellings.update(secret.splitlines())
         spellings.update([json.dumps(secret)[1:-1], repr(secret)[1:-1]])
+        if len(secret) > _SHORTENED_HEAD + _SHORTENED_TAIL:
+            spellings.add(f"{secret[:_SHORTENED_HEAD]}...{secret[-_SHORTENED_TAIL:]}")
         spellings.add(quote(secret, safe="", errors="replace"))
     # The longest first, since one secret may begin with another.
     ordered = sorted({spelling.strip() for spelling in spellings}, key=len, reverse=True)
@@ -110,6 +118,11 @@ def _secrets_in(name: str, value: object) -> Iterator[str]:
         text = str(value)
         if _is_secret(name, text):
             yield text
+        if name.upper().endswith("_PROXY") and "://" not in text:
+            text = f"http://{text}"
+        for key, item in _PAIR.findall(text):
+            if _is_secret(key, item):
+                yield item
         for login in re.findall(_URL_LOGIN, text):
             password = login.partition(":")[2]
             yield from (password, unquote(password))

@@ -26,6 +26,7 @@ models:
     experts: 8
     mla: true
     dtype: float32
+  tiny-deepseek-v3: {like: tiny-deepseek, generated: deepseek_v3, model_type: deepseek_v3}
   # NZ converts no float32 weights, so the NZ axis needs these.
   tiny-qwen-bf16: {like: tiny-qwen, dtype: bfloat16}
   tiny-deepseek-bf16: {like: tiny-deepseek, dtype: bfloat16}

@@ -80,3 +80,25 @@ def test_a_plan_shows_no_secret(standin_host, capsys):
     printed = capsys.readouterr().out
     assert "http://***@collector" in printed
     assert "hunter" not in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("https_proxy", "me:hunter2hunter2@proxy.example:3128"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer hunter2hunter2,x=1"),
+        ("WEIGHTS", "https://obs.example/a?Signature=hunter2hunter2&Expires=1"),
+        ("OPENAI_KEY", "hunter2hunter2"),
+        ("REDISCLI_AUTH", "hunter2hunter2"),
+    ],
+)
+def test_a_secret_inside_a_value_is_hidden(name, value):
+    assert "hunter2" not in redact({name: value})[name]
+
+
+def test_a_secret_that_pytest_shortened_is_hidden():
+    token = "hf_abcdefghijklmnopqrstuvwxyz0123456789"
+    with pytest.raises(AssertionError) as failure:
+        assert token == "other"
+    assert "hf_abcdef" in str(failure.value)
+    assert "hf_abcdef" not in scrub(str(failure.value), {"HF_TOKEN": token})

@@ -1,5 +1,7 @@
 """An Ascend A2 device, emulated on the CPU. It runs in the engine's interpreter, apart from the harness."""
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -21,10 +23,14 @@ def require_emulated(condition: object, what: str) -> None:
         raise NotEmulated(what)
 
 
+@functools.cache
 def missing_kernel(name: str) -> Callable[..., NoReturn]:
     def kernel(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotEmulated(name)
 
+    # Dynamo would fail to trace the `raise`, and its error would not name the kernel.
+    if allow_in_graph := getattr(sys.modules.get("torch._dynamo"), "allow_in_graph", None):
+        allow_in_graph(kernel)
     return kernel
 
 

@@ -22,6 +22,7 @@ def install() -> None:
     _install_extension()
     _install_torchair()
     _name_missing_operators()
+    npu.on_set_device.append(registry.allow_kernels_in_graphs)  # not now: dynamo is slow to import
     if importlib.util.find_spec("triton"):
         importlib.import_module("npu_emulator.triton_interpreter").install()
     else:
@@ -75,7 +76,6 @@ class _CompilerConfig:
 
 def _get_npu_backend(compiler_config: object = None) -> Callable[..., Any]:
     """Return a compiler that runs the graph as it was traced, with no fusion."""
-    registry.allow_kernels_in_graphs()
     return lambda graph, example_inputs: graph
 
 

@@ -1,5 +1,6 @@
 """Run each kernel on the host at once, and record it if a graph is being captured."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -127,16 +128,25 @@ def _copy(source: Any, target: Any, non_blocking: bool = False) -> Any:
     return target
 
 
+def _product(left: Any, right: Any) -> Any:
+    """Multiply in float32. Many CPUs are much slower in half precision."""
+    return (left.float() @ right.float()).to(left.dtype) if left.is_floating_point() else left @ right
+
+
 _ATEN_KERNELS: dict[str, Kernel] = {
     "_copy_from": _copy,
     "_copy_from_and_resize": lambda source, target: _copy(source, target.resize_(source.shape)),
     "_has_compatible_shallow_copy_type": lambda one, other: True,
+    "mm": functools.partial(launch, _product),
+    "bmm": functools.partial(launch, _product),
     "mm.dtype": lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
     "record_stream": lambda tensor, stream: None,
 }
 
 _everything = torch.library.Library("_", "IMPL")
 _everything.fallback(_run_on_cpu, "PrivateUse1")
+if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # as in torch 2.7
+    _everything.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 _aten = torch.library.Library("aten", "IMPL")
 for _name, _kernel in _ATEN_KERNELS.items():
     _aten.impl(_name, _kernel, "PrivateUse1")

@@ -42,6 +42,8 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
         "n_routed_experts": 8,
         "n_shared_experts": 1,
         "first_k_dense_replace": 1,
+        "moe_layer_freq": 1,  # these two are in the real config, and the GE model reads them
+        "scoring_func": "softmax",
         "n_group": 1,
         "topk_group": 1,
         "topk_method": "greedy",
@@ -63,6 +65,12 @@ _ARCHITECTURES: dict[str, dict[str, Any]] = {
             "mscale_all_dim": 0.707,
         },
     },
+}
+_ARCHITECTURES["deepseek_v3"] = {
+    **_ARCHITECTURES["deepseek_v2"],
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
 }
 
 

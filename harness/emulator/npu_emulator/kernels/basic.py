@@ -142,6 +142,11 @@ def _npu_matmul_add_fp32(x: Tensor, weight: Tensor, total: Tensor) -> None:
 
 
 @kernel
+def npu_prefetch(weight: Tensor, dependency: Tensor | None, max_size: int, offset: int = 0) -> None:
+    """Do nothing: it only fills the chip's cache."""
+
+
+@kernel
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
     ranked, order = logits.sort(descending=True)
     if k is not None:

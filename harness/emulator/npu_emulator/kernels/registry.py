@@ -86,7 +86,7 @@ def allow_kernels_in_graphs() -> None:
 def _is_traced(arguments: Any) -> bool:
     leaves: list[Any] = []
     map_values(leaves.append, arguments)
-    return any(isinstance(leaf, torch._subclasses.FakeTensor) for leaf in leaves)
+    return any(map(torch._subclasses.fake_tensor.is_fake, leaves))
 
 
 # vllm-ascend marks these as having side effects when it starts. Only a debugging switch calls them.

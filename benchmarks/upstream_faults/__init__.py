@@ -1,0 +1,1 @@
+"""Real faults of vllm-ascend, put back into its source and run on the emulated device."""
