@@ -21,7 +21,7 @@ import psutil
 from benchmarks import chaos_suite
 from benchmarks.chaos_suite import CHECKS, Fault, is_alive, journal
 from harness.results.record import CaseResult, load_run
-from tests.standin.host import StandinHost
+from harness.testing import StandinHost
 
 SERVER_PHASES = ("starting", "checking", "stopping")
 PHASES = ("collecting", "leased", *SERVER_PHASES)
@@ -185,11 +185,22 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200, help="at least this many")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--real", action="store_true", help="each fault once, on real vLLM on the CPU")
+    parser.add_argument(
+        "--only", choices=[*BLOWS, "SIGTERM"], help="this signal, once to each kind of process"
+    )
+    parser.add_argument("--folder", type=Path, help="an empty folder with a short path, for the runs")
     given = parser.parse_args()
-    chaos = Chaos(Path(tempfile.mkdtemp(prefix="chaos")), real=given.real)
-    plans = one_of_each(*BLOWS, "SIGTERM") if given.real else random_plans(given.seed, given.faults)
+    chaos = Chaos(given.folder or Path(tempfile.mkdtemp(prefix="chaos")), real=given.real)
+    if given.only:
+        plans = one_of_each(given.only)
+    elif given.real:
+        plans = one_of_each(*BLOWS, "SIGTERM")
+    else:
+        plans = random_plans(given.seed, given.faults)
     problems = chaos.run_all(plans)
     struck = chaos.struck()
+    if given.only and sorted(struck) != sorted(fault for plan in plans for fault in plan):
+        problems.append("The faults that struck are not those that were planned.")
     for (victim, signal), count in sorted(Counter(fault[:2] for fault in struck).items()):
         print(f"{count:4} {signal:8} {victim}")
     print(f"{len(struck)} faults of {len(set(struck))} kinds in {len(plans)} runs; see {chaos.folder}")

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.standin.host import StandinHost
+from harness.testing import StandinHost
 
 AXES = {
     "model": ["toy", "toy-moe"],
@@ -35,7 +35,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         host = StandinHost(Path(folder))
         began = time.monotonic()
-        run = host.pytest(f"axes: {json.dumps(AXES)}\ncover: all", *options, suite=suite, timeout=3600)
+        run = host.pytest(
+            f"axes: {json.dumps(AXES)}\ncover: all", *options, "--release=0.23.0", suite=suite, timeout=3600
+        )
         seconds = time.monotonic() - began
     assert run.exit_code == 0, run.output
     used = resource.getrusage(resource.RUSAGE_CHILDREN)

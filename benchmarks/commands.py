@@ -3,6 +3,7 @@
 Each figure is the best of three runs. Commands that need cards get a stand-in host.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -14,8 +15,8 @@ from pathlib import Path
 
 from harness.files import SHIPPED
 from harness.matrix.loading import matrix_files
-from tests.results.runs import large_run
-from tests.standin.host import StandinHost
+from harness.results.record import Run
+from harness.testing import StandinHost
 
 SCALES = (1, 10)
 STANDIN_CASES = 5
@@ -62,6 +63,34 @@ def write_upstream_files(folder: Path, count: int) -> None:
         ]
         case = {"name": f"case{number}", "model": "org/model", "envs": {}, "server_cmd": command}
         (folder / f"case{number}.yaml").write_text(json.dumps({"test_cases": [case]}))
+
+
+def large_run(count: int) -> Run:
+    """Return the record of a run on eight cards, in which one case in seven failed."""
+    axes: dict[str, list[str | int]] = {
+        "model": [f"model_{letter}" for letter in "abcdefgh"],
+        "parallel": ["tp1", "tp2", "tp2_ep", "dp2_ep", "dp2_tp2_ep", "pp2", "tp4"],
+        "graph": ["eager", "acl", "acl_decode", "acl_full"],
+        "sleep": [0, 1, 2],
+        "nz": [0, 1, 2],
+    }
+    cases = []
+    for number, labels in zip(range(count), itertools.product(*axes.values()), strict=False):
+        outcome = "passed" if number % 7 else "failed"
+        score = {"task": "gsm8k", "metric": "exact_match", "score": 0.8, "baseline": 0.8, "passed": True}
+        score |= {"items_used": 200, "items_total": 1319, "interval": (-0.02, 0.02)}
+        checks = [{"name": "test_accuracy", "outcome": outcome, "scores": [score]}]
+        started = 100.0 * (1 + number // 8)
+        case: dict[str, object] = {
+            "id": "-".join(map(str, labels)),
+            "matrix": "demo",
+            "reproduce": "pytest",
+            "checks": checks,
+        }
+        case |= {"axes": dict(zip(axes, labels, strict=True)), "outcome": outcome, "cards": [number % 8]}
+        cases.append(case | {"started": started, "ended": started + 90})
+    run = {"backend": "ascend", "soc": "a2", "release": "0.23.0", "started": 100.0, "ended": started + 90}
+    return Run.model_validate(run | {"cases": cases, "spaces": [{"matrix": "demo", "axes": axes}]})
 
 
 def seconds_per_case(host: StandinHost, cases: int) -> float:

@@ -6,19 +6,9 @@ import random
 from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
-import numpy
-
 from harness.accuracy.gate import Gate
 from harness.matrix.tasks import DEFAULT_DROP
-
-
-@dataclass(frozen=True)
-class Setting:
-    accuracy: float = 0.89
-    flips: float = 0.04  # the share of items that differ between two healthy runs, at one sample each
-    drop: float = 0.0
-    items: int = 1319
-    repeats: int | None = None  # None for greedy decoding
+from harness.testing.scores import Setting, draw_scores
 
 
 @dataclass(frozen=True)
@@ -26,27 +16,6 @@ class Result:
     failed: float  # the share of runs
     items: float  # used on average
     items_99: int  # used by at most one run in a hundred
-
-
-def draw_greedy(setting: Setting, chance: random.Random) -> tuple[list[float], list[float]]:
-    """Return a baseline and a later run. The fault spoils right answers at random."""
-    accuracy, half = setting.accuracy, setting.flips / 2
-    flip_chance = {True: half / accuracy, False: half / (1 - accuracy)}
-    baseline = [chance.random() < accuracy for _ in range(setting.items)]
-    healthy = [right != (chance.random() < flip_chance[right]) for right in baseline]
-    outcomes = [right and chance.random() >= setting.drop / accuracy for right in healthy]
-    return list(map(float, baseline)), list(map(float, outcomes))
-
-
-def draw_sampled(setting: Setting, repeats: int, chance: random.Random) -> tuple[list[float], list[float]]:
-    """Return the same for sampling. Each item has its own chance of a right answer, from a beta law."""
-    generator = numpy.random.default_rng(chance.getrandbits(64))
-    accuracy = setting.accuracy
-    concentration = setting.flips / (2 * accuracy * (1 - accuracy) - setting.flips)
-    right = generator.beta(accuracy * concentration, (1 - accuracy) * concentration, setting.items)
-    baseline = generator.binomial(repeats, right) / repeats
-    outcomes = generator.binomial(repeats, right * (1 - setting.drop / accuracy)) / repeats
-    return baseline.tolist(), outcomes.tolist()
 
 
 def within_five_percent(reference: float, score: float) -> bool:
@@ -64,10 +33,7 @@ def simulate(setting: Setting, runs: int) -> dict[str, Result]:
     chance = random.Random(0)
     verdicts: dict[str, list[tuple[bool, int]]] = {"paired": [], "vllm-ascend": [], "TensorRT-LLM": []}
     for _ in range(runs):
-        if setting.repeats:
-            baseline, outcomes = draw_sampled(setting, setting.repeats, chance)
-        else:
-            baseline, outcomes = draw_greedy(setting, chance)
+        baseline, outcomes = draw_scores(setting, chance)
         reference, score, items = fmean(baseline), fmean(outcomes), setting.items
         verdict = Gate(dict(enumerate(baseline)), DEFAULT_DROP).run(outcomes)
         verdicts["paired"].append((verdict.passed, verdict.items_used))

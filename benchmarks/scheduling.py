@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.cards.packing import Job
-from tests.standin.host import StandinHost
+from harness.testing import StandinHost
 
 # The server starts within the replayed time, as it did within the recorded time.
 SUITE = """

@@ -4,11 +4,17 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from harness.testing import StandinHost
 from tests.plugin.project import project  # noqa: F401
-from tests.standin.fixtures import standin_host  # noqa: F401
 
 settings.register_profile("repeatable", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def standin_host(tmp_path):
+    """Eight idle A2 cards."""
+    return StandinHost(tmp_path / "host")
 
 
 @pytest.fixture(scope="session")

@@ -98,14 +98,32 @@ def _plain_rope_model(folder: Path) -> dict[str, str]:
     return {"source": str(copy), "dtype": "float32"}
 
 
+def _list_verdicts(names: Sequence[str], cases: dict[str, CaseResult]) -> int:
+    """Print a line for each fault, and return 1 if one was missed."""
+    missed = False
+    for name in names:
+        verdict = judge(FAULTS[name], cases[name])
+        caught = verdict.caught and cases[name].outcome == "failed"
+        print(f"{name}: {'caught' if caught else 'missed'}. {verdict.message}")
+        missed |= not caught
+    return int(missed)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("faults", nargs="*", metavar="FAULT", help=f"default: all of {', '.join(FAULTS)}")
-    names = parser.parse_args().faults or list(FAULTS)
+    parser.add_argument(
+        "--no-controls", action="store_true", help="leave out the healthy cases and the table"
+    )
+    parser.add_argument("--folder", type=Path, help="an empty folder for the matrix and the results")
+    given = parser.parse_args()
+    names = given.faults or list(FAULTS)
     if unknown := set(names) - set(FAULTS):
         parser.error(f"no such fault: {', '.join(unknown)}")
-    folder = Path(tempfile.mkdtemp(prefix="npu-matrix-faults-"))
-    cases = run_faults(names, folder)
+    folder = given.folder or Path(tempfile.mkdtemp(prefix="npu-matrix-faults-"))
+    cases = run_faults(names, folder, controls=not given.no_controls)
+    if given.no_controls:
+        return _list_verdicts(names, cases)
 
     print(
         "| Fault | npu-matrix | Non-empty text | 4 x 5 tokens equal | Failed checks |\n|---|---|---|---|---|"

@@ -61,7 +61,7 @@ class CompletionClient:
 
     def stream(self, prompt: str, length: int, rank: Rank) -> Completion:
         body = self._body([prompt], max_tokens=length, ignore_eos=True, stream=True)
-        events = re.findall(r"^data: (.*?)\r?$", self.server.post("/v1/completions", body, rank=rank), re.M)
+        events = list(self.server.stream("/v1/completions", body, rank=rank))
         require(events[-1:] == ["[DONE]"], f"The stream did not end with [DONE], but with {events[-1:]}.")
         chunks = [json.loads(event) for event in events[:-1]]
         errors = [chunk["error"] for chunk in chunks if "error" in chunk]

@@ -8,6 +8,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
@@ -17,8 +18,6 @@ from harness.engines.engine import Engine
 from harness.engines.launch import LaunchContext
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
-from harness.platforms.ascend import AscendPlatform
-from harness.platforms.platform import Options
 from harness.services.errors import RequestFailed
 from harness.services.server import Server
 from harness.testing.standin.routes import FakeRoutes, Json, worker_report
@@ -56,8 +55,10 @@ class FakeEngine:
     """What checks ask of an engine."""
 
     honours_rank_pin = True
-    platform = AscendPlatform(Options(soc="a2"))
     wake_refusal = "NZ is on"
+
+    def __init__(self) -> None:
+        self.platform = SimpleNamespace(sleep_frees_memory=True)
 
     def precision(self, case: Case) -> str:
         return case.dtype
@@ -75,17 +76,18 @@ class FakeServer(FakeRoutes, Server):
     ``limits`` are fields of `Limits`, as in ``FakeServer(max_model_len=4096)``.
     """
 
-    def __init__(self, case: Case | None = None, **limits: Any) -> None:
+    def __init__(self, case: Case | None = None, folder: Path | None = None, **limits: Any) -> None:
         self.case = case or make_case()
         FakeRoutes.__init__(self, self.case.parallel.dp, limits)
         self.engine = cast(Engine, FakeEngine())
         self.name = "fake"
-        self.folder = Path(tempfile.mkdtemp(prefix="fake-server-"))
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        self.log = self.folder / "server.log"
-        self.log.touch()
+        self.folder = folder or Path(tempfile.mkdtemp(prefix="fake-server-"))
+        if not folder:
+            weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.model_path = self.folder / "weights"
         write_weights(self.model_path)
+        self.log = self.folder / "server.log"
+        self.log.touch()
         self.site = LaunchContext(
             tuple(range(self.case.cards)), 0, self.name, str(self.model_path), self.folder
         )

@@ -14,49 +14,47 @@ from harness.accuracy.lm_eval_proxy import running_lm_eval
 from harness.accuracy.plan import AccuracyConfig
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
+from harness.testing import FakeServer
 
 TASKS = Path(__file__).parent / "tasks"
 
 
-class FakeServer:
-    """Knows the tasks in tasks/, and has one token for each character."""
-
-    name = "fake"
+class TaskServer(FakeServer):
+    """Knows the answers to the tasks in tasks/, each of which asks about a number."""
 
     def __init__(self, case, folder):
-        self.case = case
-        self.folder = self.model_path = folder
+        super().__init__(case, folder, max_model_len=4096)
         self.is_wrong = lambda number: number % 10 == 0
-        self.before_reply = lambda number: None
+        self.before_reply = lambda number: None  # may return fields to change in the reply
+        self.edit_reply = self._edit_reply
         self.first_token = 0
         self.bos = ""
-        self.logprob = -1.0
-        self.bodies = []
-        folder.mkdir(parents=True)
-        (folder / "tokenizer_config.json").write_text('{"bos_token": null, "eos_token": "^"}')
+        self.usual_logprob = -1.0
 
-    def post(self, path, body):
-        text = body.get("prompt") or "".join(message["content"] for message in body.get("messages", []))
-        if path == "/tokenize":
-            text = self.bos * body["add_special_tokens"] + text
-            return {"tokens": [self.first_token + ord(character) for character in text]}
-        if path == "/detokenize":
-            return {"prompt": "".join(map(chr, body["tokens"]))}
-        self.bodies.append(body)
-        if body.get("echo"):
-            text = "".join(map(chr, text))
-        number = int(re.findall(r"[0-9]+", text)[-1])
-        wrong = self.is_wrong(number)
-        said = f" {number + wrong}."
-        unlikely = text.endswith(("even", "odd")) and text.endswith("odd") != (number + wrong) % 2
-        logprobs = [self.logprob * (1 + 9 * unlikely)] * (len(text) + 1)
-        choice = {
-            "text": said,
-            "message": {"content": said},
-            "logprobs": {"token_logprobs": logprobs, "top_logprobs": [{"x": -0.5}] * len(logprobs)},
-            "finish_reason": "stop",
-        }
-        return {"choices": [choice | (self.before_reply(number) or {})]}
+    def tokenize(self, text, add_special_tokens=True):
+        return [self.first_token + token for token in super().tokenize(self.bos * add_special_tokens + text)]
+
+    def answer(self, prompt, length):
+        if length == 1:  # only the prompt's logprobs are wanted
+            return "."
+        number = last_number(prompt)
+        return f" {number + self.is_wrong(number)}."
+
+    def logprob(self, step):
+        text = "".join(map(chr, step.tokens[:-1]))
+        if step.body.get("echo") and text.endswith(("even", "odd")):
+            number = last_number(text)
+            if text.endswith("odd") != (number + self.is_wrong(number)) % 2:
+                return 10 * self.usual_logprob
+        return self.usual_logprob
+
+    def _edit_reply(self, body, choices):
+        [choice] = choices
+        choice |= self.before_reply(last_number("".join(map(chr, choice["prompt_token_ids"])))) or {}
+
+
+def last_number(text):
+    return int(re.findall(r"[0-9]+", text)[-1])
 
 
 class Bench:
@@ -80,7 +78,7 @@ class Bench:
     def server(self, **task):
         matrix = self.matrix(**{"concurrency": 4} | task)
         case = Case(matrix, {"model": matrix.axes["model"][0]})
-        return FakeServer(case, self.folder / "run" / "cases" / f"m{next(self._numbers)}")
+        return TaskServer(case, self.folder / "run" / "cases" / f"m{next(self._numbers)}")
 
     def evaluator(self, server, chip="cpu", recording=False, every_item=False):
         self.scores, self.not_judged = [], []

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -26,7 +27,7 @@ def test_a_healthy_server_passes_early_unless_every_item_is_asked_for(bench):
     server = bench.server()
     (score,) = bench.check(server)
     assert score.passed
-    assert score.items_used <= len(server.bodies) < 200
+    assert score.items_used <= len(server.requests) < 200
     assert f"on {score.items_used} of 300 items; 0 lost, 0 gained; could see a drop of 0.045" in str(score)
     (score,) = bench.check(bench.server(), every_item=True)
     assert (score.items_used, score.score, score.baseline) == (300, 0.9, 0.9)
@@ -105,18 +106,18 @@ def test_a_changed_tokenizer_or_task_is_refused(bench, tmp_path):
     server.first_token = 1
     with pytest.raises(HarnessError, match="the tokenizer or chat template of say changed"):
         bench.check(server)
-    assert not server.bodies
+    assert not server.requests
 
 
 def test_a_group_pairs_its_means_and_gives_other_metrics_a_tolerance(bench):
     bench.adopt(name="everything", limit=20)
     server = bench.server(name="everything", limit=20)
-    server.logprob = -1.02
+    server.usual_logprob = -1.02
     scores = {score.metric: score for score in bench.check(server)}
     assert [scores[name].score for name in (METRIC, "acc,none")] == [0.9, 0.9]
     bits = scores["prose/bits_per_byte,none"]
     assert (bits.baseline, bits.threshold) == pytest.approx((1.4427, 1.4427 * 1.03), abs=1e-4)
-    server.logprob = -1.04
+    server.usual_logprob = -1.04
     with pytest.raises(AssertionError, match=r"bits_per_byte,none: 1.5004 against 1.4427.*limit is 1.4860"):
         bench.check(server)
 
@@ -125,7 +126,7 @@ def test_a_chat_task_sends_its_examples_as_turns(bench):
     options = {"enable_thinking": False}
     server = bench.server(limit=1, num_fewshot=1, apply_chat_template=True, chat_template_kwargs=options)
     bench.check(server, recording=True)
-    (body,) = server.bodies
+    (body,) = server.requests
     assert [message["role"] for message in body["messages"]] == ["user", "assistant", "user"]
     assert (body["chat_template_kwargs"], body["max_tokens"], body["temperature"]) == (options, 6, 0)
 
@@ -133,14 +134,14 @@ def test_a_chat_task_sends_its_examples_as_turns(bench):
 def test_choices_follow_the_chat_template_directly(bench):
     server = bench.server(name="parity", limit=10, apply_chat_template=True)
     assert bench.check(server, recording=True)[0].score == 0.9
-    assert "say 3odd" in ["".join(map(chr, body["prompt"])) for body in server.bodies]
+    assert "say 3odd" in ["".join(map(chr, body["prompt"])) for body in server.requests]
 
 
 def test_stop_strings_past_the_servers_limit_still_cut_the_answer(bench):
     server = bench.server(limit=1, gen_kwargs={"until": ["a", "b", "c", "d", "!"]})
     server.before_reply = lambda number: {"text": "no! 0"}
     assert bench.check(server, recording=True)[0].score == 0
-    assert server.bodies[0]["stop"] == ["a", "b", "c", "d"]
+    assert server.requests[0]["stop"] == ["a", "b", "c", "d"]
 
 
 def test_a_published_score_allows_three_standard_errors_until_a_baseline_is_recorded(bench):
@@ -166,9 +167,9 @@ def test_after_waking_a_server_is_paired_with_its_own_answers(bench):
     server = bench.server()
     server.is_wrong = lambda number: False  # better than its baseline
     bench.check(server)
-    asked = len(server.bodies)
+    asked = len(server.requests)
     with pytest.raises(AssertionError, match="before sleep"), bench.evaluator(server).assert_no_drop():
-        assert len(server.bodies) == asked
+        assert len(server.requests) == asked
         server.is_wrong = lambda number: number % 2 == 0
     assert any(number % 10 == 0 for number in shuffled(300)[: bench.scores[0].items_used])
     assert bench.scores[0].baseline == 1
@@ -177,7 +178,7 @@ def test_after_waking_a_server_is_paired_with_its_own_answers(bench):
 def test_without_per_item_scores_a_server_is_scored_before_it_sleeps(bench):
     server = bench.server(limit=20, published=PUBLISHED)
     with bench.evaluator(server).assert_no_drop():
-        assert len(server.bodies) == 20
+        assert len(server.requests) == 20
     assert bench.scores[0].passed
 
 
@@ -278,9 +279,9 @@ def test_each_item_and_repeat_has_its_own_seed_in_every_run(bench):
     seeds = []
     for _ in range(2):
         server = bench.server(**task)
-        server.is_wrong = lambda number, server=server: len(server.bodies) % 8 == 1
+        server.is_wrong = lambda number, server=server: len(server.requests) % 8 == 0
         (score,) = bench.check(server, recording=True)
-        seeds.append([body["seed"] for body in server.bodies])
+        seeds.append([body["seed"] for body in server.requests])
     assert seeds[0] == seeds[1]
     assert len(set(seeds[0])) == 5 * 2 * 4
     assert score.score == 0.75
@@ -303,7 +304,7 @@ def test_prompts_get_the_tokenizers_bos_token_unless_the_baseline_had_none(bench
         server = bench.server(name="parity", limit=20, **task)
         server.bos = "^"
         bench.check(server, recording=recording)
-        return {"".join(map(chr, body["prompt"])) for body in server.bodies}
+        return {"".join(map(chr, body["prompt"])) for body in server.requests}
 
     assert "^say 3 odd" in prompts(recording=True)
     assert "say 3odd" in prompts(recording=True, apply_chat_template=True)
@@ -318,7 +319,7 @@ def test_only_the_answer_of_a_thinking_model_is_graded(bench):
     server = bench.server(limit=1, think_end_token="</think>")
     server.before_reply = lambda number: {"text": "Is it 7?\nNo.</think>\n\n0\n8"}
     assert bench.check(server, recording=True)[0].score == 1
-    assert (server.bodies[0]["stop"], server.bodies[0]["add_special_tokens"]) == ([], True)
+    assert (server.requests[0]["stop"], server.requests[0]["add_special_tokens"]) == ([], True)
 
 
 def test_the_tokens_of_prompt_logprobs_in_flight_are_limited(bench, monkeypatch):
@@ -387,6 +388,6 @@ def test_a_metric_too_low_to_fall_is_named_while_the_others_are_judged(bench):
     for server in servers:
         server.before_reply = lambda number: {"text": "no idea"}
     bench.check(servers[0], recording=True)
-    (servers[0].folder / "recorded").rename(bench.baselines)
+    shutil.copytree(servers[0].folder / "recorded", bench.baselines)
     assert len(bench.check(servers[1])) == 3
     assert f"task everything: {METRIC} is too low to fall" in bench.not_judged

@@ -1,28 +1,42 @@
 import itertools
 import math
+import random
 from dataclasses import replace
+from statistics import fmean
+from types import SimpleNamespace
 
 import numpy
 import pytest
 
 import harness
-from benchmarks.gate import Setting, simulate
 from harness.accuracy.gate import _WORSE_WEIGHTS, FALSE_ALARMS, Gate, Power, shuffled
+from harness.matrix.tasks import DEFAULT_DROP
+from harness.testing.scores import Setting, draw_scores
+
+
+def simulate(setting, runs):
+    """Return the share of runs that failed, and how many items a run used on average."""
+    chance, verdicts = random.Random(0), []
+    for _ in range(runs):
+        baseline, outcomes = draw_scores(setting, chance)
+        verdicts.append(Gate(dict(enumerate(baseline)), DEFAULT_DROP).run(outcomes))
+    failed = fmean(not verdict.passed for verdict in verdicts)
+    return SimpleNamespace(failed=failed, items=fmean(verdict.items_used for verdict in verdicts))
 
 
 def test_healthy_runs_pass_early():
-    result = simulate(Setting(), runs=200)["paired"]
+    result = simulate(Setting(), runs=200)
     assert result.failed == 0
     assert result.items < 400
 
 
 @pytest.mark.parametrize(("drop", "caught"), [(0.03, 0.7), (0.04, 0.93)])
 def test_small_drops_are_caught(drop, caught):
-    assert simulate(Setting(drop=drop), runs=150)["paired"].failed >= caught
+    assert simulate(Setting(drop=drop), runs=150).failed >= caught
 
 
 def test_a_large_drop_fails_within_100_items():
-    result = simulate(Setting(drop=0.3), runs=50)["paired"]
+    result = simulate(Setting(drop=0.3), runs=50)
     assert result.failed == 1
     assert result.items < 100
 
@@ -47,7 +61,7 @@ def test_partial_credit_counts():
 def test_a_collapse_fails_even_a_very_small_task():
     assert not harness.judge([1] * 5, [0] * 5).passed
     assert not harness.judge([1] * 30, [1] * 18 + [0] * 12).passed
-    assert simulate(Setting(items=30, flips=0.08), runs=500)["paired"].failed == 0
+    assert simulate(Setting(items=30, flips=0.08), runs=500).failed == 0
 
 
 def test_a_verdict_admits_what_it_could_not_see():
@@ -58,8 +72,8 @@ def test_a_verdict_admits_what_it_could_not_see():
 
 def test_the_smallest_drop_is_one_that_the_gate_mostly_catches():
     drop = Power(300, noise=0.04).smallest_drop()
-    assert simulate(Setting(items=300, drop=drop), runs=200)["paired"].failed >= 0.7
-    assert simulate(Setting(items=300, drop=drop / 2), runs=200)["paired"].failed < 0.5
+    assert simulate(Setting(items=300, drop=drop), runs=200).failed >= 0.7
+    assert simulate(Setting(items=300, drop=drop / 2), runs=200).failed < 0.5
 
 
 def test_the_order_is_the_same_everywhere():
@@ -134,5 +148,5 @@ def test_the_bound_holds_for_partial_credit():
 def test_the_repeats_that_a_sampled_task_is_told_to_use_are_enough():
     repeats = Power(198, noise=0.2, score=0.6).repeats_to_see(0.05)
     setting = Setting(accuracy=0.6, flips=0.2, drop=0.05, items=198, repeats=repeats)
-    assert simulate(setting, runs=40)["paired"].failed >= 0.7
-    assert simulate(replace(setting, repeats=1), runs=40)["paired"].failed < 0.3
+    assert simulate(setting, runs=40).failed >= 0.7
+    assert simulate(replace(setting, repeats=1), runs=40).failed < 0.3

@@ -3,7 +3,8 @@ import re
 import shlex
 
 from harness.results.record import load_run
-from tests.standin.host import StandinHost
+from harness.testing import StandinHost
+from harness.testing.host import write
 
 from .conftest import TASKS
 
@@ -44,15 +45,17 @@ def test_a_dataset_that_cannot_be_had_costs_only_the_accuracy_check(tmp_path):
         "source": str(tmp_path / "models" / "toy"),
         "tasks": [lost, {"name": "gsm8k", "required": False}],
     }
-    host.write_matrix(f"models: {{mine: {json.dumps(model)}}}\naxes: {{model: mine, sleep: 1}}\n")
+    host.write_matrix(f"models: {{mine: {json.dumps(model)}}}\naxes: {{model: mine}}\n")
 
-    done = host.npu_matrix(
-        "run", "-k", "test_label or test_accuracy or test_waking", f"--results={tmp_path}/run"
-    )
+    own = "def test_no_drop(accuracy):\n    with accuracy.assert_no_drop(): pass"
+    write(host.project / "suites/test_own.py", own)
+
+    selected = "test_label or test_accuracy or test_no_drop"
+    done = host.npu_matrix("run", "-k", selected, f"--results={tmp_path}/run")
     (case,) = load_run(tmp_path / "run").cases
     checks = {check.name: check for check in case.checks}
     outcomes = {name: check.outcome for name, check in checks.items()}
-    assert outcomes == {"test_label": "passed", "test_accuracy": "error", "test_waking": "passed"}, (
+    assert outcomes == {"test_label": "passed", "test_accuracy": "error", "test_no_drop": "passed"}, (
         done.output
     )
     assert "task shuffled: cannot load the dataset" in checks["test_accuracy"].message

@@ -1,17 +1,19 @@
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from benchmarks.chaos import Chaos, one_of_each
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "real", [False, pytest.param(True, marks=pytest.mark.engine)], ids=["standin", "vllm"]
+    "options", [[], pytest.param(["--real"], marks=pytest.mark.engine)], ids=["standin", "vllm"]
 )
-def test_killing_any_process_leaks_nothing_and_passes_nothing(real):
-    plans = one_of_each("SIGKILL")
+def test_killing_any_process_leaks_nothing_and_passes_nothing(options):
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long to hold a server's sockets
-        chaos = Chaos(Path(folder), real=real)
-        assert chaos.run_all(plans) == []
-        assert sorted(chaos.struck()) == sorted(fault for plan in plans for fault in plan)
+        command = [sys.executable, "-m", "benchmarks.chaos", "--only=SIGKILL", f"--folder={folder}", *options]
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "5 faults of 5 kinds" in done.stdout

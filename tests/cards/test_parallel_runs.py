@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.standin.host import StandinHost
+from harness.testing import StandinHost
 
 MATRIX = "axes: {model: [toy], parallel: [tp2, pp2, tp4]}\ncover: all"
 SUITE = """

@@ -1,21 +1,24 @@
 """A few faults of the benchmark, in real vLLM."""
 
-import pytest
+import subprocess
+import sys
+from pathlib import Path
 
-from benchmarks.faults.catalog import FAULTS
-from benchmarks.faults.run import judge, run_faults
+import pytest
 
 pytestmark = pytest.mark.engine
 
+ROOT = Path(__file__).parents[2]
 SOME = ["layout_on_tp_rank", "decode_only", "cache_hit", "lost_buffer", "real_expert_reload"]
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    return run_faults(SOME, tmp_path_factory.mktemp("faults"), controls=False)
+def run(tmp_path_factory):
+    options = ["--no-controls", f"--folder={tmp_path_factory.mktemp('faults')}"]
+    command = [sys.executable, "-m", "benchmarks.faults.run", *options, *SOME]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("name", SOME)
-def test_the_fault_fails_its_case_and_the_message_points_at_it(cases, name):
-    assert cases[name].outcome == "failed"
-    assert judge(FAULTS[name], cases[name]).caught, cases[name].checks
+def test_the_fault_fails_its_case_and_the_message_points_at_it(run, name):
+    assert f"{name}: caught." in run.stdout, run.stdout + run.stderr

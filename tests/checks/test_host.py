@@ -16,7 +16,7 @@ from harness.references import choice, resources
 from harness.references import transformers as host
 from harness.references.choice import References
 from harness.references.data import Reference
-from tests.checks.toy import toy_case
+from harness.testing import make_case
 
 GIB = 2**30
 REFERENCE = Reference(format=1, source="transformers", noise=0, tokens=[1, 2], logprobs={1: -1}, samples=[])
@@ -55,8 +55,8 @@ class Machine:
             self.folder / f"run{self.runs}",
             print,
         )
-        References(*arguments).prepare(toy_case())
-        return References(*arguments).choose(toy_case(), start=None)
+        References(*arguments).prepare(make_case())
+        return References(*arguments).choose(make_case(), start=None)
 
     @property
     def starts(self):

@@ -3,7 +3,7 @@ import pytest
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.references.language import check_language
-from tests.checks.toy import ToyServer
+from harness.testing import FakeServer, make_case
 
 PASSAGE_TOKENS = 230
 TRAINED, GIBBERISH = -0.6, -3.0  # the logprob of one character
@@ -13,8 +13,9 @@ def judge(folder, first, copy, *, tasks=("gsm8k",), size=10**9, context=1024, **
     """Return what was not judged."""
     with (folder / "model.safetensors").open("wb") as file:
         file.truncate(size)
-    server = ToyServer(max_model_len=context)
-    server.model_path, server.case.model.tasks, server.case.serve = folder, tasks, serve
+    case = make_case(model={"tasks": [{"name": name} for name in tasks]}, serve=serve)
+    server = FakeServer(case, max_model_len=context)
+    server.model_path = folder
     workloads, oracle = Workloads(server), LogprobComparator(0.02, {})
 
     def prompt_logprobs(sequences, rank):

@@ -7,24 +7,24 @@ from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from harness.references import recorded
 from harness.references.data import Sample
-from tests.checks.toy import ToyServer, toy_case
+from harness.testing import FakeServer, make_case
 
 FORMAT_1 = {"format", "source", "noise", "tokens", "logprobs", "samples"}
 
 
 @pytest.fixture(scope="module")
 def good():
-    return measure_reference(Workloads(ToyServer()), "a toy")
+    return measure_reference(Workloads(FakeServer()), "a toy")
 
 
 def test_a_recorded_reference_counts_once_accepted_and_only_for_its_precision(tmp_path, good):
-    baselines, case = tmp_path / "baselines", toy_case()
+    baselines, case = tmp_path / "baselines", make_case()
     recorded.offer(case, good, tmp_path)
     assert recorded.find(case, baselines) is None
     assert [change.differs for change in recorded.changes(tmp_path, baselines)] == [False]
     file = recorded.accept(tmp_path, baselines)
     assert recorded.find(case, baselines).logprobs == good.logprobs
-    assert recorded.find(toy_case(quantization="fp8"), baselines) is None
+    assert recorded.find(make_case(model={"quantization": "fp8"}), baselines) is None
     file.write_text("<<<<<<< HEAD")
     with pytest.raises(HarnessError, match=r"logprobs-float32\.json is not a reference"):
         recorded.find(case, baselines)
@@ -36,8 +36,8 @@ def test_what_the_first_release_recorded_still_opens_and_can_be_accepted(tmp_pat
     for folder in ("baselines", "recorded"):
         (tmp_path / folder / "toy").mkdir(parents=True)
         (tmp_path / folder / "toy/logprobs-float32.json").write_text(good.model_dump_json(include=FORMAT_1))
-    assert recorded.find(toy_case(), tmp_path / "baselines").logprobs == good.logprobs
-    assert recorded.find(toy_case(), tmp_path / "baselines", emulated=True) is None
+    assert recorded.find(make_case(), tmp_path / "baselines").logprobs == good.logprobs
+    assert recorded.find(make_case(), tmp_path / "baselines", emulated=True) is None
     assert [change.differs for change in recorded.changes(tmp_path, tmp_path / "baselines")] == [False]
 
 
@@ -52,9 +52,9 @@ def test_what_the_first_release_recorded_still_opens_and_can_be_accepted(tmp_pat
     ],
 )
 def test_a_new_reference_is_judged_against_the_one_that_it_replaces(tmp_path, good, edit, words, differs):
-    recorded.offer(toy_case(), good, tmp_path / "first")
+    recorded.offer(make_case(), good, tmp_path / "first")
     recorded.accept(tmp_path / "first", tmp_path / "baselines")
-    recorded.offer(toy_case(), good.model_copy(update=edit(good)), tmp_path / "second")
+    recorded.offer(make_case(), good.model_copy(update=edit(good)), tmp_path / "second")
     [change] = recorded.changes(tmp_path / "second", tmp_path / "baselines")
     assert words in change.description
     assert change.differs == differs
@@ -62,10 +62,10 @@ def test_a_new_reference_is_judged_against_the_one_that_it_replaces(tmp_path, go
 
 @pytest.mark.parametrize("emulated", [True, False])
 def test_the_emulated_device_and_a_real_one_share_no_reference(tmp_path, good, emulated):
-    recorded.offer(toy_case(), good, tmp_path, emulated=emulated)
+    recorded.offer(make_case(), good, tmp_path, emulated=emulated)
     file = recorded.accept(tmp_path, tmp_path / "baselines")
-    assert recorded.find(toy_case(), tmp_path / "baselines", emulated=emulated)
-    assert recorded.find(toy_case(), tmp_path / "baselines", emulated=not emulated) is None
+    assert recorded.find(make_case(), tmp_path / "baselines", emulated=emulated)
+    assert recorded.find(make_case(), tmp_path / "baselines", emulated=not emulated) is None
     file.write_text(json.dumps({**json.loads(file.read_text()), "emulated": not emulated}))
     with pytest.raises(HarnessError, match="device, and this run is not"):
-        recorded.find(toy_case(), tmp_path / "baselines", emulated=emulated)
+        recorded.find(make_case(), tmp_path / "baselines", emulated=emulated)

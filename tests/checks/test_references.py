@@ -10,8 +10,7 @@ from harness.errors import HarnessError
 from harness.references import other_case as peer
 from harness.references.cache import Cache
 from harness.services.errors import ServerFault
-from tests.checks.toy import ToyServer, toy_case
-from tests.standin.host import StandinHost
+from harness.testing import FakeServer, StandinHost, make_case
 
 ONLY_LOGPROBS = ("-n0", "-k", "test_logprobs")
 PORT_CLASH = ServerFault("The port is taken.", SimpleNamespace(kind="infrastructure"))
@@ -51,13 +50,14 @@ class Bench:
         return self
 
     def get(self):
-        return self.run.get(toy_case(), self.weights, self.start)
+        return self.run.get(make_case(), self.weights, self.start)
 
     def start(self):
         self.launches += 1
         if self.faults:
             raise self.faults.pop()
-        self.server = ToyServer(error=self.error)
+        self.server = FakeServer()
+        self.server.logprob_error = self.error
         self.server.stop = Mock()
         return self.server
 

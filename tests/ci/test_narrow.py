@@ -116,12 +116,10 @@ def test_the_command_narrows_and_its_bisection_skips_what_cannot_be_judged(stand
         return subprocess.check_output(command, shell=True, cwd=standin_host.project, env=env, text=True)
 
     shell("git init -q && git config user.name test && git config user.email test@example.org")
-    for subject, fault in [("good", ""), ("cannot start", "exit"), ("mended", ""), ("bad", "wrong_graph")]:
-        standin_host.write_matrix(
-            f"axes: {{model: toy, graph: acl_decode}}\nenv: {{STANDIN_FAULT: '{fault}'}}"
-        )
+    for subject, fault in [("good", ""), ("cannot start", "exit"), ("mended", ""), ("bad", "die")]:
+        standin_host.write_matrix(f"axes: {{model: toy, parallel: tp2}}\nenv: {{STANDIN_FAULT: '{fault}'}}")
         shell(f"git add matrices && git commit -qm '{subject}'")
-    found = json.loads(shell("npu-matrix narrow toy-acl_decode --json"))
+    found = json.loads(shell("npu-matrix narrow toy-tp2 --json"))
     assert found["conclusion"] == "test_label of toy fails even in its simplest case"
     shell(f"git bisect start HEAD HEAD~3 && git checkout -q refs/bisect/bad~2 && {found['bisect']}")
     verdicts = re.findall(r"^# ([a-z ]+): \[\w+\] (.*)", shell("git bisect log"), re.M)

@@ -30,13 +30,12 @@ def test_a_sound_host(host, doctor, monkeypatch):
     host.set(soc="a3", cards=16, busy=[5], unhealthy=[7])
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,7")
     found = doctor()
-    assert (found["soc"], found["max_sleep_level"], found["problems"]) == ("a3", 2, [])
+    assert (found["soc"], found["problems"]) == ("a3", [])
     assert [(d["id"], d["used_mb"], d["memory_mb"], d["busy"], d["healthy"]) for d in found["devices"]] == [
         (4, 3000, 65536, False, True),
         (5, 23000, 65536, True, True),
         (7, 3000, 65536, False, False),
     ]
-    assert "acl_both" in found["graphs"] and "ge" not in found["graphs"]
     assert "3 of the 16 devices" in found["notes"][0]
     assert "Device 7 has health Critical" in found["notes"][1] and "-i 3 -c 1" in found["notes"][1]
 
@@ -75,6 +74,11 @@ def test_max_sleep_level(doctor, release, level):
     assert doctor("--release", release)["max_sleep_level"] == level
 
 
+def test_the_graph_modes_of_a_release(doctor):
+    graphs = doctor("--release", "0.23.0")["graphs"]
+    assert "acl_both" in graphs and "ge" not in graphs
+
+
 def test_a_cpu_host_with_no_engine(doctor, tmp_path, monkeypatch):
     monkeypatch.setenv("NPU_MATRIX_CACHE", str(tmp_path))
     found = doctor("--backend", "cpu")
@@ -87,15 +91,13 @@ def test_a_release_that_crashes_on_prompt_logprobs_is_a_problem(host, doctor):
 
 
 NO_NNAL = """
-import sys, standin.libraries
-def register():
+def _register_atb_extensions():
     raise OSError("Please check that the nnal package is installed") from OSError("libatb.so: cannot open")
-sys.modules["torch_npu.op_plugin.atb._atb_ops"]._register_atb_extensions = register
 """
 
 
 def test_missing_nnal_is_a_problem_unless_the_build_does_not_use_it(host, doctor):
-    (host.site / "torch/__init__.py").write_text(NO_NNAL)
+    (host.site / "torch_npu/op_plugin/atb/_atb_ops.py").write_text(NO_NNAL)
     (problem,) = doctor()["problems"]
     assert "libatb.so" in problem and "nnal/atb/set_env.sh" in problem
     (host.site / "vllm_ascend/_build_info.py").write_text("__device_type__ = 'A5'")

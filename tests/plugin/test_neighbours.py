@@ -5,8 +5,8 @@ import re
 import subprocess
 import sys
 
-from tests.standin.host import StandinHost
-from tests.standin.install import write
+from harness.testing import StandinHost
+from harness.testing.host import write
 
 SUITE = """
     import os, signal

@@ -1,7 +1,7 @@
 import shutil
 from xml.etree import ElementTree
 
-from tests.standin.install import write
+from harness.testing.host import write
 
 SECRET = "hf_abcdefghijkl"
 

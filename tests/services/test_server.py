@@ -125,15 +125,15 @@ def test_an_exception_in_a_worker_of_a_live_server_fails_the_check_unless_the_lo
     start, monkeypatch
 ):
     monkeypatch.setattr("harness.services.endpoint._LOG_SECONDS", 0)
-    server = start()
+    server = start(STANDIN_FAULT="raise")
     with pytest.raises(EngineFailed, match="answered HTTP 500"):
-        server.post("/wake_up?tags=unknown")
+        server.post("/v1/completions", {"prompt": "Hi"}, rank=0)
     with pytest.raises(RequestFailed) as ours:
         server.rpc("no_such_method")
     say(server, "torch_npu.NotEmulated: aclrtUnmapMem is not emulated")
     wait_for(lambda: "is not emulated" in server.log.read_text())
     with pytest.raises(RequestFailed, match="aclrtUnmapMem is not emulated") as excused:
-        server.post("/wake_up?tags=unknown")
+        server.post("/v1/completions", {"prompt": "Hi"}, rank=0)
     assert type(ours.value) is type(excused.value) is RequestFailed
 
 

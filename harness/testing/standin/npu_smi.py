@@ -8,45 +8,35 @@ import json
 import os
 import sys
 
-HOST = os.environ["STANDIN_HOST"]
 IDLE_MB = 3000
+WORKER_MB = 9000
 NAMES = {"a2": "910B3", "a3": "Ascend910", "a5": "Ascend950PR", "310p": "310P3"}
 BROKEN = "dcmi module initialize failed. ret is -8005"
 
 
-def facts():
-    """What `StandinHost` last wrote."""
-    with open(f"{HOST}/host.json") as file:
-        return json.load(file)
+def occupy(card: int) -> None:
+    """Show this process on a card. The sign is a locked file, so it goes however the process ends."""
+    path = f"{os.environ['STANDIN_HOST']}/allocations/{card}-{os.getpid()}"
+    fcntl.flock(os.open(path, os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
 
 
-class Allocation:
-    """Memory on a card. It is a locked file, so it is freed however its process ends."""
-
-    def __init__(self, card):
-        self._file = os.open(f"{HOST}/allocations/{card}-{os.getpid()}", os.O_CREAT | os.O_WRONLY)
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        self.megabytes = 0
-
-    def resize(self, megabytes):
-        self.megabytes = megabytes
-        os.pwrite(self._file, b"%9d" % megabytes, 0)
-
-
-def processes(host):
-    """(card, pid, MB) of each process on a card."""
-    found = [(card, 1, 20000) for card in host["busy"]]
-    for entry in os.scandir(f"{HOST}/allocations"):
+def _processes(folder: str, busy: list[int]) -> list[tuple[int, int, int]]:
+    """Return the card, the pid and the megabytes of each process on a card."""
+    found = [(card, 1, 20000) for card in busy]
+    for entry in os.scandir(f"{folder}/allocations"):
         with open(entry) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found.append((*map(int, entry.name.split("-")), int(file.read() or 0)))
+                card, pid = entry.name.split("-")
+                found.append((int(card), int(pid), WORKER_MB))
     return found
 
 
-def main():
-    host = facts()
+def main() -> None:
+    folder = os.environ["STANDIN_HOST"]
+    with open(f"{folder}/host.json") as file:
+        host = json.load(file)
     if host["broken"]:
         sys.exit(BROKEN)
     name, dies = NAMES[host["soc"]], 2 if host["soc"] in ("a3", "310p") else 1
@@ -56,7 +46,7 @@ def main():
         for card, (npu, chip) in enumerate(chips):
             print(f"\t{npu}    {chip}    {card}    {name}")
         return
-    running = processes(host)
+    running = _processes(folder, host["busy"])
     print("| NPU   Name | Health | Power(W)  Temp(C)  Hugepages-Usage(page) |")
     print("| Chip       | Bus-Id | AICore(%) Memory-Usage(MB) HBM-Usage(MB) |")
     for card, (npu, chip) in enumerate(chips):

@@ -1,5 +1,4 @@
 import json
-from unittest.mock import Mock
 
 import pytest
 
@@ -9,18 +8,32 @@ from harness.checks.logprobs import LogprobComparator, LogprobDiff, clamp_noise,
 from harness.checks.reference import check_logprobs, check_samples, measure_noise, measure_reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
-from tests.checks.toy import ToyServer, toy_case
+from harness.testing import FakeServer, make_case
 
 LONG = {"max_model_len": 4096, "max_num_batched_tokens": 2048}
 
 
+def fake(*, dp=1, pin=True, error=lambda step: 0, serve=None, **limits):
+    server = FakeServer(make_case(parallel=f"dp{dp}", serve=serve), **limits)
+    server.engine.honours_rank_pin = pin
+    server.logprob_error = error
+    return server
+
+
+def judge(server, check, *more):
+    """Run a check, and return what it measured."""
+    workloads, oracle = server.check_fixtures()
+    check(workloads, oracle, *more)
+    return oracle.measured
+
+
 def reference_for(**options):
-    return measure_reference(Workloads(ToyServer(**options)), "a healthy toy")
+    return measure_reference(Workloads(fake(**options)), "a healthy toy")
 
 
 @pytest.mark.parametrize("options", [{}, LONG, {"max_model_len": 96}, {"dp": 2}, {"dp": 4, "pin": False}])
 def test_a_healthy_server_passes_everything(options):
-    server = ToyServer(**options)
+    server = fake(**options)
     for check in (
         consistency.check_single_requests,
         consistency.check_load,
@@ -29,67 +42,67 @@ def test_a_healthy_server_passes_everything(options):
         consistency.check_long_prompts,
         consistency.check_chat_and_streaming,
     ):
-        assert server.judged_by(check)
-    assert server.judged_by(check_logprobs, reference_for())["reference"] == "a healthy toy"
-    assert server.judged_by(check_samples, reference_for())
+        assert judge(server, check)
+    assert judge(server, check_logprobs, reference_for())["reference"] == "a healthy toy"
+    assert judge(server, check_samples, reference_for())
 
 
 def test_a_decode_error_is_told_from_a_prefill_error():
-    server = ToyServer(error=lambda step: 0.01 * step.decode)
+    server = fake(error=lambda step: 0.01 * step.decode)
     with pytest.raises(AssertionError, match=r"a lone request differ .* decode steps look wrong"):
-        server.judged_by(consistency.check_single_requests)
+        judge(server, consistency.check_single_requests)
 
 
 def test_a_long_context_is_judged_without_a_large_forced_pass():
-    server = ToyServer(error=lambda step: 0.5 * (step.position > 4000), **LONG)
+    server = fake(error=lambda step: 0.5 * (step.position > 4000), **LONG)
     with pytest.raises(AssertionError, match="agree up to position 2001"):
-        server.judged_by(check_logprobs, reference_for(**LONG))
+        judge(server, check_logprobs, reference_for(**LONG))
     forced = [prompt for body in server.requests if body.get("echo") for prompt in body["prompt"]]
     assert max(map(len, forced)) == MAX_PROMPT_LOGPROBS
 
 
 def test_a_decode_error_at_the_context_limit_is_caught():
-    server = ToyServer(error=lambda step: 0.01 * (step.decode and step.position > 4000), **LONG)
+    server = fake(error=lambda step: 0.01 * (step.decode and step.position > 4000), **LONG)
     with pytest.raises(AssertionError, match="4090 tokens of 4096"):
-        server.judged_by(consistency.check_long_prompts)
+        judge(server, consistency.check_long_prompts)
 
 
 def test_the_batch_drains_through_and_just_above_each_capture_size():
-    answers = Workloads(ToyServer(capture_sizes=[1, 2, 4, 8, 16, 24], max_num_seqs=20)).drain()
+    answers = Workloads(fake(capture_sizes=[1, 2, 4, 8, 16, 24], max_num_seqs=20)).drain()
     running = {sum(len(answer.tokens) > step for answer in answers) for step in range(200)}
     assert running == {20, 17, 16, 9, 8, 5, 4, 3, 2, 1, 0}
 
 
 @pytest.mark.parametrize("pin", [True, False])
 def test_one_bad_rank_is_caught_with_or_without_a_pin(pin):
-    assert ToyServer(dp=2, pin=pin).judged_by(consistency.check_ranks_agree)
-    server = ToyServer(dp=2, pin=pin, error=lambda step: 0.01 * step.rank)
+    assert judge(fake(dp=2, pin=pin), consistency.check_ranks_agree)
+    server = fake(dp=2, pin=pin, error=lambda step: 0.01 * step.rank)
     with pytest.raises(AssertionError, match="one of them computes wrongly"):
-        server.judged_by(consistency.check_ranks_agree)
+        judge(server, consistency.check_ranks_agree)
 
 
 def test_ranks_cannot_agree_by_one_answering_for_all():
-    server = ToyServer(dp=2, pin=False)
+    server = fake(dp=2, pin=False)
     server.balancer = iter(lambda: 0, None)
     with pytest.raises(AssertionError, match="DP rank 1 served none"):
-        server.judged_by(consistency.check_ranks_agree)
+        judge(server, consistency.check_ranks_agree)
     server.get = lambda path: ""
     with pytest.raises(HarnessError, match="disable-log-stats"):
-        server.judged_by(consistency.check_ranks_agree)
+        judge(server, consistency.check_ranks_agree)
 
 
 def test_a_prefix_cache_that_never_hits_fails():
-    server = ToyServer(prefix_caching=True)
+    server = fake(prefix_caching=True)
     server.get = lambda path: 'vllm:prefix_cache_hits_total{engine="0",model_name="toy"} 0.0'
     with pytest.raises(AssertionError, match="made no cache hit"):
-        server.judged_by(consistency.check_prefix_cache)
+        judge(server, consistency.check_prefix_cache)
 
 
 @pytest.mark.parametrize("serve", [{}, {"speculative-config": {"method": "mtp"}}])
 def test_a_server_that_drops_its_last_matched_block_still_hits(serve):
-    server = ToyServer(prefix_caching=True)
-    server.case.serve, server.dropped_blocks = serve, 1
-    assert server.judged_by(consistency.check_prefix_cache)["cached tokens"] == 16
+    server = fake(prefix_caching=True, serve=serve)
+    server.dropped_blocks = 1
+    assert judge(server, consistency.check_prefix_cache)["cached tokens"] == 16
 
 
 @pytest.mark.parametrize(
@@ -102,8 +115,7 @@ def test_a_server_that_drops_its_last_matched_block_still_hits(serve):
     ],
 )
 def test_a_context_too_short_for_a_cache_hit_is_named(block, serve, needed):
-    server, oracle = ToyServer(prefix_caching=True, block_size=block), LogprobComparator(1e-4, {})
-    server.case.serve = serve
+    server, oracle = fake(prefix_caching=True, block_size=block, serve=serve), LogprobComparator(1e-4, {})
     consistency.check_prefix_cache(Workloads(server), oracle)
     if needed:
         assert oracle.not_judged == [f"prefix cache hits (they need a max-model-len of {needed})"]
@@ -126,7 +138,7 @@ def test_a_context_too_short_for_a_cache_hit_is_named(block, serve, needed):
 )
 def test_each_workload_notices_wrong_logprobs(check, is_wrong, subject):
     with pytest.raises(AssertionError, match=f"^Logprobs of {subject} differ"):
-        ToyServer(error=lambda step: 0.1 * is_wrong(step)).judged_by(check)
+        judge(fake(error=lambda step: 0.1 * is_wrong(step)), check)
 
 
 def drop_logprob(choices):
@@ -149,10 +161,10 @@ def drop_token(choices):
     ],
 )
 def test_a_malformed_answer_fails(streamed, garble, words):
-    server = ToyServer()
-    server.garble = lambda body, choices: ("stream" in body) == streamed and garble(choices)
+    server = fake()
+    server.edit_reply = lambda body, choices: ("stream" in body) == streamed and garble(choices)
     with pytest.raises(AssertionError, match=words):
-        server.judged_by(consistency.check_chat_and_streaming)
+        judge(server, consistency.check_chat_and_streaming)
 
 
 @pytest.mark.parametrize(
@@ -164,43 +176,44 @@ def test_a_malformed_answer_fails(streamed, garble, words):
     ids=["in a batch's decode", "behind another prompt"],
 )
 def test_noise_is_found_where_a_lone_answer_has_none(is_noisy):
-    server = ToyServer(error=lambda step: 0.05 * bool(is_noisy(step)))
+    server = fake(error=lambda step: 0.05 * bool(is_noisy(step)))
     assert 0.06 < measure_noise(Workloads(server)) < 0.08
 
 
 @pytest.mark.parametrize(
-    ("case", "passes"),
+    ("model", "serve", "passes"),
     [
-        (toy_case("bfloat16", "w8a8"), True),
-        (toy_case("float32", "w4a8"), True),
-        (toy_case("bfloat16", **{"kv-cache-dtype": "fp8"}), True),
-        (toy_case("bfloat16", "w8a16"), False),
-        (toy_case("bfloat16"), False),
+        ({"quantization": "w8a8"}, {}, True),
+        ({"quantization": "w4a8", "dtype": "float32"}, {}, True),
+        ({}, {"kv-cache-dtype": "fp8"}, True),
+        ({"quantization": "w8a16"}, {}, False),
+        ({}, {}, False),
     ],
 )
-def test_only_rounded_activations_may_differ_as_healthy_w8a8_does(case, passes):
+def test_only_rounded_activations_may_differ_as_healthy_w8a8_does(model, serve, passes):
+    case = make_case(model={"dtype": "bfloat16", **model}, serve=serve)
     noise = clamp_noise(noise_range(case), 0.027)
     assert LogprobDiff.between([0.083] * 1023, [0] * 1023, noise).within_noise == passes
 
 
 @pytest.mark.parametrize(("character", "kind"), [("!", "looping"), (" ", "empty")])
 def test_nonsense_fails_unless_the_reference_talks_it_too(character, kind):
-    server = ToyServer()
-    server.says = ord(character)
+    server = fake()
+    server.answer = lambda prompt, length: character * length
     with pytest.raises(AssertionError, match=f"are {kind}: 9 of 9; the reference has 0"):
-        server.judged_by(check_samples, reference_for())
-    assert server.judged_by(check_samples, measure_reference(Workloads(server), "a pruned model"))
+        judge(server, check_samples, reference_for())
+    assert judge(server, check_samples, measure_reference(Workloads(server), "a pruned model"))
 
 
 def test_a_broken_server_cannot_raise_its_own_tolerance():
-    case = toy_case("bfloat16")
+    case = make_case(model={"dtype": "bfloat16"})
     assert [clamp_noise(noise_range(case), noise) for noise in (0, 0.05, 3, None)] == [
         0.02,
         0.05,
         0.12,
         0.12,
     ]
-    case.model.noise_ceiling = 0.3
+    case = make_case(model={"dtype": "bfloat16", "noise_ceiling": 0.3})
     assert clamp_noise(noise_range(case), 3) == 0.3
 
 
@@ -210,7 +223,8 @@ def test_one_garbage_token_is_not_averaged_away(odd):
 
 
 def stream(*chunks):
-    server = Mock(**{"post.return_value": "".join(f"data: {chunk}\n\n" for chunk in chunks)})
+    server = FakeServer()
+    server.stream = lambda path, body, rank: iter(chunks)
     return CompletionClient(server).stream("a", 2, None)
 
 
