@@ -35,6 +35,8 @@ def _own_state(tmp_path_factory):
         # Other installed plugins would slow down each of them, and each of their workers.
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         patch.setenv("PYTEST_PLUGINS", "xdist.plugin,pytest_timeout,harness.plugin.rootdir")
+        # Many container images set it. Each of them would then compile every module that it imports.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 
