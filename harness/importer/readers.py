@@ -79,12 +79,13 @@ def _node_case(file: InternalDpFile, node: Deployment) -> tuple[ImportedCase, di
 
 
 def _differences(leader: ImportedCase, follower: ImportedCase) -> list[str]:
-    return [
-        key
-        for section, ours in leader.settings.items()
-        for key in sorted(ours | follower.settings[section])
-        if ours.get(key) != follower.settings[section].get(key) and key != "api-server-count"
-    ]
+    differing = []
+    for section, ours in leader.settings.items():
+        theirs = follower.settings[section]
+        for key in sorted(ours | theirs):
+            if ours.get(key) != theirs.get(key) and key != "api-server-count":
+                differing.append(key)
+    return differing
 
 
 _OTHER_KINDS = {

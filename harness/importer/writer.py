@@ -21,10 +21,10 @@ def build_matrix(name: str, cases: list[ImportedCase]) -> tuple[dict[str, Any], 
     """Return the matrix as its file holds it, and each case's labels in it."""
     models = _model_names(cases)
     stated = [axis for axis in UNSTATED if any(axis in case.axes for case in cases)]
-    rows: list[Labels] = [
-        {"model": models[case.model], **{axis: case.axes.get(axis, UNSTATED[axis]) for axis in stated}}
-        for case in cases
-    ]
+    rows: list[Labels] = []
+    for case in cases:
+        stated_labels = {axis: case.axes.get(axis, UNSTATED[axis]) for axis in stated}
+        rows.append({"model": models[case.model], **stated_labels})
     shared = _shared([case.settings for case in cases])
     own = [_without_empty(_not_shared(case.settings, shared)) for case in cases]
     settings_axis = next((axis for axis in stated if _decides(axis, rows, own)), None)

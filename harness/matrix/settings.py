@@ -13,6 +13,7 @@ from harness.documents import KeyPath, Lowered, OneOrMany, Scalar, Schema, Unquo
 
 _BY_PARALLEL = "the `parallel` axis"
 _BY_GRAPH = "the `graph` axis"
+_SERVER_OPTIONS = ("host", "port", "uds", "api-key", "config", "served-model-name", "worker-extension-cls")
 _BY_HARNESS = "the harness"
 PLACEMENT_OPTIONS = (
     *("nnodes", "node-rank", "master-addr", "master-port", "headless"),
@@ -32,19 +33,7 @@ OWNED: dict[KeyPath, str] = {
     ("serve", "model"): "the `model` axis",
     ("serve", "additional-config"): "the `additional_config` block",
     ("serve", "hf-token"): "HF_TOKEN in the environment, which stays out of logs",
-    **{
-        ("serve", option): _BY_HARNESS
-        for option in (
-            "host",
-            "port",
-            "uds",
-            "api-key",
-            "config",
-            "served-model-name",
-            "worker-extension-cls",
-        )
-    },
-    **{("serve", option): _BY_HARNESS for option in PLACEMENT_OPTIONS},
+    **{("serve", option): _BY_HARNESS for option in (*_SERVER_OPTIONS, *PLACEMENT_OPTIONS)},
     **{("env", name): _BY_HARNESS for name in ("ASCEND_RT_VISIBLE_DEVICES", "VLLM_SERVER_DEV_MODE")},
 }
 

@@ -1,4 +1,4 @@
-# What vllm-ascend's releases do. `tox -e contract` holds this file to their published source.
+# What vllm-ascend's releases do. `tox -e contract` compares this file with their published source.
 
 oldest: 0.11.0
 assumed: 0.23.0.post1 # by `plan` and `lint`, where nothing can be detected

@@ -24,12 +24,10 @@ def config_keys(sources: dict[Path, bytes]) -> set[Keys]:
     modules = [_Module(ast.parse(text, file)) for file, text in sources.items()]
     classes = next((module.classes for module in modules if ROOT_CLASS in module.classes), {})
     read = {path for module in modules for path in module.reads()}
-    described = {
-        path
-        for module in modules
-        for block, owner in module.blocks_given_to(classes)
-        for path in _members(block, owner, classes)
-    }
+    described: set[Keys] = set()
+    for module in modules:
+        for block, owner in module.blocks_given_to(classes):
+            described.update(_members(block, owner, classes))
     if ROOT_CLASS in classes:
         # A field that is kept from the user's block, and read from it nowhere else, is the engine's own.
         internal = {path for module in modules for path in module.filtered_out()} - read
