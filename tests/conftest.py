@@ -41,6 +41,7 @@ def _own_state(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The contract tests download many releases, so they run only when asked for."""
-    if "contract" not in config.option.markexpr:
-        items[:] = [item for item in items if not item.get_closest_marker("contract")]
+    """These tests download releases of vllm-ascend, so they run only when asked for."""
+    for name in ("contract", "emulator"):
+        if name not in config.option.markexpr:
+            items[:] = [item for item in items if not item.get_closest_marker(name)]
