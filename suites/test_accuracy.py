@@ -1,6 +1,6 @@
 import pytest
 
-from harness.accuracy.evaluator import AccuracyEvaluator
+from harness.api import AccuracyEvaluator
 
 
 @pytest.mark.check(when=lambda case: case.expect == "pass" and bool(case.model.tasks), order=60)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness.checks.label import check_label
-from harness.checks.workloads import Workloads
+from harness.api import Workloads, check_label
 
 
 @pytest.mark.check(order=10)

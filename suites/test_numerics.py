@@ -2,13 +2,22 @@
 
 import pytest
 
-from harness.checks import consistency
-from harness.checks.logprobs import LogprobComparator
-from harness.checks.reference import check_logprobs, check_samples
-from harness.checks.workloads import Workloads
-from harness.references.choice import Choice
-from harness.references.data import Reference
-from harness.references.language import check_language
+from harness.api import (
+    Choice,
+    LogprobComparator,
+    Reference,
+    Workloads,
+    check_chat_and_streaming,
+    check_draining_batch,
+    check_language,
+    check_load,
+    check_logprobs,
+    check_long_prompts,
+    check_prefix_cache,
+    check_ranks_agree,
+    check_samples,
+    check_single_requests,
+)
 
 
 @pytest.mark.check(order=20)
@@ -25,12 +34,12 @@ def test_logprobs(
 
 @pytest.mark.check(order=25)
 def test_lone_request(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_single_requests(workloads, oracle)
+    check_single_requests(workloads, oracle)
 
 
 @pytest.mark.check(order=30)
 def test_load(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_load(workloads, oracle)
+    check_load(workloads, oracle)
 
 
 @pytest.mark.check(order=32)
@@ -40,24 +49,24 @@ def test_sound_answers(workloads: Workloads, oracle: LogprobComparator, referenc
 
 @pytest.mark.check(order=35)
 def test_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_draining_batch(workloads, oracle)
+    check_draining_batch(workloads, oracle)
 
 
 @pytest.mark.check(order=38, when=lambda case: case.expect == "pass" and case.parallel.dp > 1)
 def test_ranks(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_ranks_agree(workloads, oracle)
+    check_ranks_agree(workloads, oracle)
 
 
 @pytest.mark.check(order=40)
 def test_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_prefix_cache(workloads, oracle)
+    check_prefix_cache(workloads, oracle)
 
 
 @pytest.mark.check(order=42)
 def test_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_long_prompts(workloads, oracle)
+    check_long_prompts(workloads, oracle)
 
 
 @pytest.mark.check(order=45, when=lambda case: case.expect == "pass" and case.launcher == "serve")
 def test_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:
-    consistency.check_chat_and_streaming(workloads, oracle)
+    check_chat_and_streaming(workloads, oracle)

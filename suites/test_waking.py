@@ -2,11 +2,14 @@
 
 import pytest
 
-from harness.accuracy.evaluator import AccuracyEvaluator
-from harness.checks.logprobs import LogprobComparator
-from harness.checks.sleep import check_sleep_cycles, check_wake_is_refused
-from harness.checks.workloads import Workloads
-from harness.services.server import Server
+from harness.api import (
+    AccuracyEvaluator,
+    LogprobComparator,
+    Server,
+    Workloads,
+    check_sleep_cycles,
+    check_wake_is_refused,
+)
 
 
 @pytest.mark.check(order=80, may_damage=True, when=lambda case: case.expect == "pass" and case.sleep > 0)

@@ -15,7 +15,9 @@ from typing import Any
 
 from harness.accuracy.lm_eval_proxy import Doc, Prompt, Request, Response
 from harness.errors import HarnessError
-from harness.services.errors import RequestFailed
+from harness.services import completions
+from harness.services.completions import CHAT, COMPLETIONS
+from harness.services.errors import EngineFailed, RequestFailed
 from harness.services.server import Server
 
 # lm-eval's defaults.
@@ -66,6 +68,8 @@ class LmEvalClient:
         names = [f"{doc.name} {position}" for position in range(len(doc.requests))]
         try:
             return list(pool.map(self._respond, doc.requests, names))
+        except EngineFailed as failed:
+            raise AssertionError(f"The engine failed on {doc.name}, so there is no score. {failed}") from None
         except RequestFailed as failed:
             message = f"{doc.name} has no answer, so there is no score. {failed}"
             if "context length" in str(failed.body):
@@ -104,10 +108,10 @@ class LmEvalClient:
 
         if isinstance(request.prompt, str):
             body = {"prompt": request.prompt, "add_special_tokens": self._add_bos_token} | options
-            text = self._choice("/v1/completions", body)["text"]
+            text = self._choice(COMPLETIONS, body)["text"]
         else:
             # A reasoning model that runs out of tokens while it thinks has no content.
-            text = self._choice("/v1/chat/completions", request.prompt | options)["message"]["content"] or ""
+            text = self._choice(CHAT, request.prompt | options)["message"]["content"] or ""
         if not isinstance(text, str):
             raise TypeError(f"its text is {text!r}")
 
@@ -120,7 +124,8 @@ class LmEvalClient:
     def _loglikelihood(self, prompt: Prompt, continuation: str) -> tuple[float, bool]:
         bos = self._adds_bos(prompt)
         if not isinstance(prompt, str):
-            prompt = self._post("/detokenize", {"tokens": self._tokens(prompt)})["prompt"]
+            body = {"model": self._server.name, "tokens": self._tokens(prompt)}
+            prompt = self._server.post("/detokenize", body)["prompt"]
         # Spaces that end the context belong to the next word's token.
         if context_text := str(prompt).rstrip():
             context = self._tokens(context_text, bos=bos)
@@ -143,9 +148,8 @@ class LmEvalClient:
 
     def _score_tokens(self, tokens: list[int], given: int) -> tuple[float, bool]:
         """Return the logprob of all but the first `given` tokens, and whether each was the likeliest."""
-        body = {"prompt": tokens, "temperature": 0, "max_tokens": 1, "logprobs": 1, "echo": True}
         with self._budget.reserve(len(tokens)):
-            logprobs = self._choice("/v1/completions", body)["logprobs"]
+            [logprobs] = completions.score_prompts(self._server, [tokens])
         total, greedy = 0.0, True
         for position in range(given, len(tokens)):
             logprob = logprobs["token_logprobs"][position]
@@ -171,13 +175,7 @@ class LmEvalClient:
     def _tokens(self, prompt: Prompt, *, bos: bool = False) -> list[int]:
         if isinstance(prompt, str):
             prompt = {"prompt": prompt}
-        return list(self._post("/tokenize", prompt | {"add_special_tokens": bos})["tokens"])
+        return completions.tokenize(self._server, prompt | {"add_special_tokens": bos})
 
     def _choice(self, path: str, body: dict[str, Any]) -> Any:
-        choice = self._post(path, body)["choices"][0]
-        if choice["finish_reason"] in ("abort", "error"):  # these come with HTTP 200
-            raise HarnessError(f"the server gave up on a request: finish_reason '{choice['finish_reason']}'.")
-        return choice
-
-    def _post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._server.post(path, {"model": self._server.name} | body)
+        return completions.complete(self._server, path, body)["choices"][0]

@@ -99,6 +99,8 @@ class AccuracyEvaluator:
                 findings += judge(plan)
             except ServerFault:
                 raise
+            except AssertionError as failure:  # the engine's fault, such as NaN logprobs
+                findings.append(str(failure))
             except HarnessError as error:
                 errors.append(str(error))
         if findings:

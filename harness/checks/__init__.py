@@ -1,1 +1,1 @@
-"""Workloads, and the oracles that judge them. The functions in suites/ call these."""
+"""The bodies of the checks in suites/: what they send to a server, and how they judge its answers."""

@@ -1,4 +1,4 @@
-"""A copy of a checkpoint with one matrix changed, as a training step would leave it."""
+"""Writes a copy of a checkpoint with one matrix changed, as after a training step."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _FLIP_TOP_BIT = bytes(byte ^ 0x80 for byte in range(256))
 
 
 def write_changed_copy(weights: Path, folder: Path) -> str:
-    """Negates one matrix and returns its name. Only the file that holds it is copied."""
+    """Negate one matrix, and return its name. Only the file that holds it is copied; the rest are links."""
     shard, name, entry, data_start = _first_projection(weights)
     for file in weights.iterdir():
         if file != shard:
@@ -32,6 +32,7 @@ def write_changed_copy(weights: Path, folder: Path) -> str:
 
 
 def _first_projection(weights: Path) -> tuple[Path, str, dict[str, Any], int]:
+    """Return the matrix's file, its name, its entry in the header, and where the file's data begins."""
     for shard in sorted(weights.glob("*.safetensors")):
         with shard.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -1,4 +1,4 @@
-"""The checks that hold a server against itself, and so need no reference."""
+"""The checks that compare a server with itself, and so need no reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,26 +15,31 @@ _SCORED_NEAR_LIMIT = 3
 
 
 def check_single_requests(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check one request on each DP rank, while nothing else runs."""
     advice = "Nothing else was running, so suspect the decode kernels, graph replay or the KV cache."
     oracle.require_consistent(workloads.client, workloads.single_answers, "a lone request", advice)
 
 
 def check_load(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check more requests at once than fit in a batch."""
     client, count = workloads.client, len(workloads.load[0])
     advice = (
         f"{count} requests were sent at once to a batch of {workloads.limits.max_num_seqs}. If a lone "
         "request is right, suspect what changes under load: mixed steps, padding, MoE communication."
     )
-    # A forced pass in a full batch could repeat the very error that the load caused.
-    few = [answer for answers in workloads.load for answer in answers[:_SCORED_ALONE]]
+    # Prompt logprobs in a full batch could repeat the very error that the load caused.
+    few, everything = [], []
+    for answers in workloads.load:
+        few += answers[:_SCORED_ALONE]
+        everything += answers
     for answer in few:
         client.prefetch_logprobs([answer.sequence], answer.rank)
     oracle.require_consistent(client, few, "the first answers under load", advice)
-    everything = [answer for answers in workloads.load for answer in answers]
     oracle.require_consistent(client, everything, "answers under load", advice)
 
 
 def check_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check a batch that shrinks past each size for which a graph was captured."""
     sizes = workloads.drain_sizes
     advice = (
         f"The batch shrank from {sizes[0]} requests to 1. If a lone request is right, suspect padding up "
@@ -44,17 +49,20 @@ def check_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> Non
 
 
 def check_ranks_agree(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check that every DP rank gives one prompt the same logprobs."""
     client, prompt = workloads.client, workloads.excerpt(2, _RANK_PROMPT_TOKENS)
     if workloads.pinned:
         ranks, copies = workloads.ranks, 1
     else:
         ranks, copies = [None], _COPIES_PER_RANK * len(workloads.ranks)
+    answers, all_scores = [], []
     with _every_rank_serving(workloads):
-        answers = [one for rank in ranks for one in client.generate([prompt] * copies, ANSWER_TOKENS, rank)]
+        for rank in ranks:
+            answers += client.generate([prompt] * copies, ANSWER_TOKENS, rank)
     with _every_rank_serving(workloads):
-        first, *others = [
-            scores for rank in ranks for scores in client.prompt_logprobs([prompt] * copies, rank)
-        ]
+        for rank in ranks:
+            all_scores += client.prompt_logprobs([prompt] * copies, rank)
+    first, *others = all_scores
     name = "DP rank" if workloads.pinned else "a prompt spread over the DP ranks, copy"
     for index, scores in enumerate(others, start=1):
         advice = "Every DP rank was given the same prompt, so one of them computes wrongly."
@@ -64,13 +72,14 @@ def check_ranks_agree(workloads: Workloads, oracle: LogprobComparator) -> None:
 
 
 def check_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check a prompt just longer than a prefill chunk, and one that fills the context."""
     client, limits = workloads.client, workloads.limits
     if answer := workloads.past_chunk():
         advice = f"Its {len(answer.prompt)} tokens leave one for the last chunk: suspect chunked prefill."
         oracle.require_consistent(client, [answer], "a prompt just past a chunk", advice)
     else:
         oracle.measured["a prompt just past a chunk"] = "not asked: one chunk holds the whole context"
-    # A second forced pass would cost as much as all other checks. The cache holds the document by now.
+    # Prompt logprobs of it all would cost as much as all other checks. The cache holds the document by now.
     answer = workloads.ask(workloads.document, workloads.ranks[0])
     ends = range(len(answer.sequence) + 1)[-_SCORED_NEAR_LIMIT:]
     prefilled = [client.score_last(answer.sequence[:end], answer.rank) for end in ends]
@@ -83,6 +92,7 @@ def check_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
 
 
 def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check a prompt whose beginning is cached, and that the cache was really hit."""
     client, limits, rank = workloads.client, workloads.limits, workloads.ranks[0]
     serve = workloads.server.case.serve
     block = limits.block_size
@@ -95,7 +105,7 @@ def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
 
     client.generate([shared + workloads.excerpt(0, 3)], 1, rank)
     hits_before = client.counters("vllm:prefix_cache_hits") if limits.prefix_caching else {}
-    # Without a pin, of one request more than there are ranks, two must meet.
+    # Without a pin, send one request more than there are ranks in all, so that some rank gets two.
     tries = 1 if workloads.pinned else len(workloads.ranks)
     warm = [workloads.ask(shared + workloads.excerpt(4, 3), rank) for _ in range(tries)]
     if limits.prefix_caching and len(shared) < needed:
@@ -110,6 +120,7 @@ def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
 
 
 def check_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check a streamed answer and a chat answer."""
     client, whole = workloads.client, workloads.single_answers[0]
     streamed = client.stream(SINGLE_PROMPT, ANSWER_TOKENS, whole.rank)
     count = len(streamed.tokens)
@@ -131,7 +142,7 @@ def check_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) ->
 
 @contextmanager
 def _every_rank_serving(workloads: Workloads) -> Iterator[None]:
-    """Agreement means nothing if one rank answered for all."""
+    """Fail unless every DP rank serves a request in this block. One rank always agrees with itself."""
     before = workloads.client.counters("vllm:request_success")
     if not before and not workloads.pinned:
         raise HarnessError(

@@ -1,15 +1,17 @@
-"""Empty, looping and garbled answers. Pruned and random models give some, so rates are compared."""
+"""Finds empty, looping and garbled answers. Pruned and random models give some, so rates are compared."""
 
 import re
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-# How many more of the samples than the reference's may be of one kind. In bf16 a healthy server's
-# answers part from the reference's, and a few then fall either way.
+# The share of the answers by which one kind may exceed the reference's. In bfloat16 a healthy server's
+# answers differ from the reference's, so a few more or fewer are of each kind.
 _SLACK = 1 / 3
 
 
 class GeneratedText(Protocol):
+    """A server's answer, or a reference's."""
+
     @property
     def tokens(self) -> Sequence[int]: ...
     @property

@@ -1,4 +1,4 @@
-"""Whether the running workers are what the case's ID says."""
+"""Checks that the running workers are what the case's ID says."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -10,6 +10,7 @@ from harness.matrix.case import Case
 
 
 def check_label(workloads: Workloads) -> None:
+    """Raise a finding for each way in which the workers differ from the case's axis values."""
     server = workloads.server
     _ = workloads.single_answers  # a graph is only proven by a decode step that replays it
     workers = server.read_evidence()
@@ -22,6 +23,7 @@ def check_label(workloads: Workloads) -> None:
 
 
 def layout_mismatches(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
+    """Yield each way in which the workers' ranks, experts or dtype differ from the case's."""
     parallel = case.parallel
     expected = list(product(range(parallel.dp), range(parallel.pp), range(parallel.tp)))
     seen = sorted((worker.dp_rank, worker.pp.rank, worker.tp.rank) for worker in workers)
@@ -30,7 +32,8 @@ def layout_mismatches(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
     if parallel.ep and not any(worker.experts for worker in workers):
         yield "expected experts split between workers, but no worker has any"
     for worker in workers:
-        yield from (f"{worker.name}: {mismatch}" for mismatch in _worker_mismatches(case, worker))
+        for mismatch in _worker_mismatches(case, worker):
+            yield f"{worker.name}: {mismatch}"
 
 
 def _worker_mismatches(case: Case, worker: Evidence) -> Iterator[str]:

@@ -12,12 +12,12 @@ from statistics import fmean
 from typing import Any
 
 from harness.checks.client import Completion, CompletionClient, Rank
-from harness.errors import require
+from harness.errors import HarnessError, require
 from harness.matrix.case import Case
 from harness.services.server import Server
 
-# By dtype: the least and the most noise that is believed. The floor is for kernels that repeat
-# themselves bit for bit, and the ceiling keeps a broken server from calibrating itself green.
+# By dtype: the floor and the ceiling of noise. The floor is for kernels that repeat themselves bit for
+# bit. The ceiling stops a broken server from widening its own tolerance until it passes.
 NOISE_RANGE = {"float32": (5e-5, 1e-3), "float16": (0.004, 0.03), "bfloat16": (0.02, 0.12)}
 # With activations in 8 bits, in any dtype: the least difference moves some value across a rounding step,
 # and a step is far larger than bfloat16's. benchmarks/noise measures it.
@@ -36,6 +36,8 @@ _REROUTED_TOKEN = 3.0
 
 @dataclass(frozen=True)
 class LogprobDiff:
+    """How far apart two lists of logprobs are, and how far apart they may be."""
+
     tokens: int
     mean: float
     largest: float
@@ -47,7 +49,9 @@ class LogprobDiff:
         cls, seen: Sequence[float], expected: Sequence[float], noise: float, reroutes: bool = False
     ) -> "LogprobDiff":
         differences = [abs(one - other) for one, other in zip(seen, expected, strict=True)]
-        count, largest, token_tolerance = len(differences), max(differences), noise * _SINGLE_TOKEN_FACTOR
+        count = len(differences)
+        largest = max(differences)
+        token_tolerance = noise * _SINGLE_TOKEN_FACTOR
         if reroutes and count > 1:
             differences.remove(largest)
             token_tolerance = max(token_tolerance, _REROUTED_TOKEN)
@@ -59,8 +63,13 @@ class LogprobDiff:
         return self.mean <= self.tolerance and self.largest <= self.token_tolerance
 
     def record(self) -> dict[str, float]:
-        figures = {"mean": self.mean, "largest": self.largest, "tolerance": self.tolerance}
-        return {"tokens": self.tokens, **{name: float(f"{value:.3g}") for name, value in figures.items()}}
+        """Return the figures for a check's record, to three digits."""
+        return {
+            "tokens": self.tokens,
+            "mean": float(f"{self.mean:.3g}"),
+            "largest": float(f"{self.largest:.3g}"),
+            "tolerance": float(f"{self.tolerance:.3g}"),
+        }
 
     def __str__(self) -> str:
         return (
@@ -78,7 +87,7 @@ def rounds_activations(case: Case) -> bool:
 
 
 def noise_range(case: Case, precision: str | None = None) -> tuple[float, float]:
-    """Return the least and the most noise that is believed of the case's model."""
+    """Return the floor and the ceiling of noise for the case's model."""
     floor, ceiling = NOISE_RANGE[precision or case.dtype]
     if rounds_activations(case):
         floor, ceiling = QUANTIZED_NOISE_RANGE
@@ -93,6 +102,8 @@ def clamp_noise(limits: tuple[float, float], measured: float | None) -> float:
 
 @dataclass(frozen=True)
 class LogprobComparator:
+    """The `oracle` fixture. It compares logprobs, and keeps the figures in the check's record."""
+
     noise: float
     measured: dict[str, Any]  # goes into the check's record
     reroutes: bool = False  # a mixture of experts in half precision or less
@@ -102,37 +113,43 @@ class LogprobComparator:
     def of(
         cls, server: Server, noise: float | None, measured: dict[str, Any], not_judged: list[str]
     ) -> "LogprobComparator":
-        """Return the server's oracle. ``noise`` is what the reference measured, if there is one."""
+        """Return a comparator for this server. ``noise`` is what the reference measured, if there is one."""
         has_experts = any(worker.experts for worker in server.workers or server.read_evidence())
         precision = server.engine.precision(server.case)
         rounds = precision != "float32" or rounds_activations(server.case)
-        believed = clamp_noise(noise_range(server.case, precision), noise)
-        return cls(believed, measured, has_experts and rounds, not_judged)
+        clamped = clamp_noise(noise_range(server.case, precision), noise)
+        return cls(clamped, measured, has_experts and rounds, not_judged)
 
     def diff(self, seen: Sequence[float], expected: Sequence[float]) -> LogprobDiff:
         return LogprobDiff.between(seen, expected, self.noise, self.reroutes)
 
     def require_close(self, diff: LogprobDiff, subject: str, against: str, advice: str) -> None:
+        """Record the difference under ``subject``, and fail if it is more than noise."""
         self.measured[subject] = diff.record()
         require(diff.within_noise, f"Logprobs of {subject} differ from {against} by {diff}. {advice}")
 
     def require_consistent(
         self, client: CompletionClient, answers: Sequence[Completion], subject: str, advice: str
     ) -> None:
-        """Generated tokens must score the same when they are sent back as a prompt. Needs no reference."""
+        """Fail unless generated tokens have the same logprobs when they are sent back as a prompt."""
+        if not answers:
+            raise HarnessError(f"There is no answer to compare for {subject}.")
         for rank in dict.fromkeys(answer.rank for answer in answers):
             own = [answer for answer in answers if answer.rank == rank]
             client.prefetch_logprobs([answer.sequence for answer in own], rank)
-            forced = [client.rescore(answer) for answer in own]
+            prefilled = [client.rescore(answer) for answer in own]
             seen = [answer.logprobs for answer in own]
-            diff = self.diff(_joined(seen), _joined(forced))
-            first_tokens = self.diff([one[0] for one in seen], [one[0] for one in forced])
-            where = "The first token agrees, so decode steps look wrong. " * first_tokens.within_noise
+            diff = self.diff(_joined(seen), _joined(prefilled))
+            first_tokens = self.diff([one[0] for one in seen], [one[0] for one in prefilled])
+            where = ""
+            if first_tokens.within_noise:
+                where = "The first token agrees, so decode steps look wrong. "
             against = "a teacher-forced pass over the same tokens"
             self.require_close(diff, subject + on_rank(rank), against, where + advice)
 
 
 def on_rank(rank: Rank) -> str:
+    """Return the words that name a DP rank in a message, if the request was pinned to one."""
     return "" if rank is None else f" on DP rank {rank}"
 
 

@@ -1,4 +1,4 @@
-"""What a model should compute, and how a server is held against it."""
+"""Measures a reference on a server, and compares a server with a reference."""
 
 from harness.checks.client import MAX_PROMPT_LOGPROBS
 from harness.checks.degenerate import count_degenerate, find_excess
@@ -15,15 +15,17 @@ _WINDOW = 128  # judged on its own too, so that an error far into a prompt is no
 
 
 def scored_positions(length: int) -> list[int]:
-    """All that one forced pass reaches, then a few below each power of two: each costs a request."""
-    deep = (position for end in (2048, 4096, DEPTH) for position in range(end - 48, end - 32))
-    return [position for position in (*range(1, MAX_PROMPT_LOGPROBS), *deep) if position < length]
+    """Return all positions that one request can score, then a few below each power of two."""
+    positions = list(range(1, MAX_PROMPT_LOGPROBS))
+    for end in (2048, 4096, DEPTH):
+        positions += range(end - 48, end - 32)  # each costs a request
+    return [position for position in positions if position < length]
 
 
 def measure_noise(workloads: Workloads) -> float:
     """Return how far apart two right servers may be, from how far one is from itself.
 
-    Two ways of computing may share all their kernels and agree exactly, so the larger of two diffs counts.
+    Two ways of computing may share all their kernels and agree exactly, so the larger result counts.
     """
     client, rank = workloads.client, workloads.ranks[0]
     prompts = [workloads.excerpt(0, 2 + 2 * index) for index in range(_NOISE_ANSWERS)]
@@ -45,7 +47,7 @@ def measure_noise(workloads: Workloads) -> float:
 
 
 def measure_reference(workloads: Workloads, source: str) -> Reference:
-    """Return a server's own figures, for other servers to be held against."""
+    """Return a server's own figures, to compare other servers with."""
     answers = workloads.load[0][:SAMPLES]
     positions = scored_positions(len(workloads.document))
     return Reference(
@@ -77,6 +79,7 @@ def compare_document(
 
 
 def check_logprobs(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
+    """Check that the document's logprobs are the reference's."""
     positions = [position for position in reference.logprobs if position < len(workloads.document)]
     seen = dict(zip(positions, workloads.score_document(positions), strict=True))
     oracle.measured.update({"reference": reference.source, "noise": oracle.noise})
@@ -86,6 +89,7 @@ def check_logprobs(workloads: Workloads, oracle: LogprobComparator, reference: R
 
 
 def check_samples(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
+    """Check that empty, looping and garbled answers are not much more common than in the reference."""
     for rank, answers in zip(workloads.ranks, workloads.load, strict=True):
         oracle.measured["answers" + on_rank(rank)] = count_degenerate(answers[:SAMPLES], reference.samples)
         excess = find_excess(answers[:SAMPLES], reference.samples)

@@ -23,14 +23,15 @@ _ANSWER_TOKENS = 3
 _PAST_BLOCK = 8
 
 _MIB = 2**20
-_ABOUT = 0.8  # of the weights' size
-_CREEP = 64 * _MIB
+_LEAST_FREED = 0.8  # of the weights' size
+_LEAK_BYTES = 64 * _MIB
 _IDLE_SECONDS = 300
 
 ByWorker = dict[str, dict[str, Any]]
 
 
 def check_sleep_cycles(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Run three cycles at level 2, or four at level 1. The last but one loads changed weights."""
     server, case = workloads.server, workloads.server.case
     cycles = _Cycles(workloads, oracle)
     reload = server.model_path if case.sleep == 2 else None
@@ -47,10 +48,12 @@ def check_sleep_cycles(workloads: Workloads, oracle: LogprobComparator) -> None:
         reload = server.model_path
     cycles.require_unchanged(reload)
     cycles.require_same_passage()
-    cycles.sleeper.require_no_creep()
+    cycles.sleeper.require_no_leak()
 
 
 class _Cycles:
+    """Runs sleep cycles, and compares the answers after each with those before the first."""
+
     def __init__(self, workloads: Workloads, oracle: LogprobComparator) -> None:
         self._workloads, self._oracle = workloads, oracle
         # Two blocks, since EAGLE and MTP drop the last block of a cache hit.
@@ -89,7 +92,7 @@ class _Cycles:
 
     def _require_same(self, scores: list[float], before: list[float], subject: str) -> None:
         diff = self._oracle.diff(scores, before)
-        advice = "" if diff.within_noise else self.sleeper.damage()
+        advice = "" if diff.within_noise else self.sleeper.describe_damage()
         self._oracle.require_close(diff, subject, "those before the first sleep", advice)
 
     def _require_fresh_cache(self, client: CompletionClient, answer: Completion, cycle: int) -> None:
@@ -97,13 +100,15 @@ class _Cycles:
         self._oracle.require_consistent(client, [answer], f"an answer after sleep cycle {cycle}", advice)
 
     def _ask(self, client: CompletionClient) -> list[tuple[Completion, list[float]]]:
-        """On each rank, an answer that may come from the prefix cache, and the scores of its prompt."""
+        """Return each rank's answer, which may come from the prefix cache, and its prompt's logprobs."""
         answers = [client.generate([self._prompt], _ANSWER_TOKENS, rank)[0] for rank in self._workloads.ranks]
         positions = range(1, min(len(self._prompt), MAX_PROMPT_LOGPROBS))
         return [(answer, client.score(answer.sequence, positions, answer.rank)) for answer in answers]
 
 
 class Sleeper:
+    """Puts a server to sleep and wakes it, with proof from its workers that each step happened."""
+
     def __init__(self, server: Server, measured: dict[str, Any]) -> None:
         self._server, self._measured = server, measured
         self._level = server.case.sleep
@@ -132,34 +137,37 @@ class Sleeper:
         require(
             not server.get("/is_sleeping")["is_sleeping"], "Both tags were woken, yet /is_sleeping says true."
         )
-        for worker, memory in self._memory().items() if by_memory else ():
-            self._used.setdefault(worker, []).append(memory["used"])
+        if by_memory:
+            for worker, memory in self._memory().items():
+                self._used.setdefault(worker, []).append(memory["used"])
         return self._cycles
 
-    def require_no_creep(self) -> None:
-        """Growth in one cycle alone may be an allocator's cache; a leak grows in each."""
+    def require_no_leak(self) -> None:
+        """Fail if memory grew in every cycle. Growth in one cycle alone may be an allocator's cache."""
         for worker, used in self._used.items():
             figures = [amount // _MIB for amount in used]
             self._measured[f"MiB used after each cycle, {worker}"] = figures
             require(
-                min(later - earlier for earlier, later in pairwise(used)) < _CREEP,
+                min(later - earlier for earlier, later in pairwise(used)) < _LEAK_BYTES,
                 f"Device memory grows with every sleep cycle on {worker}: {figures} MiB.",
             )
 
-    def damage(self) -> str:
-        """Name the tensors that are not what they were before the first sleep."""
+    def describe_damage(self) -> str:
+        """Return a sentence that names the tensors that are not what they were before the first sleep."""
         lost = self._changed_since(self._original)
         return lost or "Parameters and buffers look restored, so suspect a derived copy or the KV cache."
 
     def _require_restored(self, awake: ByWorker) -> None:
-        """Look before a reload, which would hide the damage."""
+        """Fail if waking changed a tensor. Call it before a reload, which would hide the damage."""
         lost = self._changed_since(awake)
         require(not lost, f"Waking from level 1 damaged the weights. {lost}")
 
     def _changed_since(self, before: ByWorker) -> str:
         for worker, checksums in self._checksums().items():
             if names := _differing(before[worker], checksums):
-                shown = ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
+                shown = ", ".join(names[:3])
+                if len(names) > 3:
+                    shown += " and others"
                 return f"On {worker}, {len(names)} of {len(checksums)} tensors were not restored: {shown}."
         return ""
 
@@ -171,7 +179,7 @@ class Sleeper:
             size, rise = woken["weights"], woken["used"] - asleep[worker]["used"]
             self._measured[f"MiB taken by waking the weights, {worker}"] = rise // _MIB
             require(
-                rise >= _ABOUT * size,
+                rise >= _LEAST_FREED * size,
                 f"The sleep did not free the weights on {worker}: waking them took {rise // _MIB} MiB "
                 f"of device memory, and they hold {size // _MIB} MiB.",
             )
@@ -210,6 +218,7 @@ class Sleeper:
 
 
 def check_wake_is_refused(server: Server) -> None:
+    """Check that a server with NZ weights refuses to wake, with the message of the engine's guard."""
     expected = server.engine.wake_refusal
     _sleep(server)
     try:
@@ -229,8 +238,9 @@ def _sleep(server: Server) -> None:
 
 
 def _wait_for_idle_ranks(server: Server) -> None:
-    """DP ranks run up to 32 dummy steps after the last answer. Before vLLM 0.17, a sleep does not wait.
+    """Return once no DP rank runs dummy steps. Before vLLM 0.17, a sleep does not wait for that.
 
+    Ranks run up to 32 such steps after the last answer.
     An engine that is still running takes a step between any two calls to its workers.
     """
     deadline = time.monotonic() + _IDLE_SECONDS
@@ -246,5 +256,6 @@ def _differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 
 def _mostly_same(before: dict[str, Any], after: dict[str, Any]) -> bool:
-    """Not all: buffers outlive a sleep, and a bias of zeros looks the same when it is wiped."""
+    """Return whether few tensors changed."""
+    # Even a sleep leaves some as they were: buffers outlive it, and a wiped bias of zeros looks the same.
     return len(_differing(before, after)) < len(before) / 4

@@ -1,11 +1,11 @@
-"""The text that the checks send: a made-up chronicle, the same on every host.
+"""The text that the checks send: a made-up story, the same on every host.
 
-Recorded references hold logprobs of this text, so a change here needs a new `reference.FORMAT`.
+Recorded references hold logprobs of this text, so a change here needs a new `references.data.FORMAT`.
 """
 
 import random
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 _PEOPLE = ["Anna", "Boris", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivan", "Julia", "Kofi", "Lena"]
 _PLACES = ["the harbour", "the old mill", "the market", "the library", "the north bridge", "the school"]
@@ -23,12 +23,13 @@ _SENTENCES = [
 
 
 def document(words: int) -> str:
-    """At least as many tokens as words. A shorter document is the beginning of a longer one."""
-    return " ".join(islice((word for sentence in _sentences(0) for word in sentence.split()), words))
+    """Return a text of this many words. A shorter document is the beginning of a longer one."""
+    endless = chain.from_iterable(sentence.split() for sentence in _sentences(0))
+    return " ".join(islice(endless, words))
 
 
 def openings(count: int) -> list[str]:
-    """Sentences broken off after two to seven words."""
+    """Return sentences that are cut off after two to seven words."""
     sentences = islice(_sentences(1), count)
     return [" ".join(sentence.split()[: 2 + index % 6]) for index, sentence in enumerate(sentences)]
 

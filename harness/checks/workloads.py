@@ -1,6 +1,6 @@
 """What the checks send to a server, sized from the limits that its workers report.
 
-A workload that several oracles judge is sent once.
+A workload that several checks judge is sent once.
 """
 
 import time
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 from harness.checks import text
 from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens
@@ -35,6 +36,8 @@ class _Batch:
 
 
 class Workloads:
+    """The `workloads` fixture. The checks of a case share it, and so share its answers."""
+
     def __init__(self, server: Server, known_tokens: Sequence[int] = ()) -> None:
         """``known_tokens`` is the document as far as a reference has scored it."""
         self.server = server
@@ -50,13 +53,13 @@ class Workloads:
 
     @cached_property
     def document(self) -> Tokens:
-        """As long as a prompt can be that leaves room for an answer."""
+        """Return the longest prompt that leaves room for an answer."""
         length = self.limits.max_model_len - ANSWER_TOKENS
         tokens = self.client.tokenize(text.document(length))
         return (self._known_tokens + tokens[len(self._known_tokens) :])[:length]
 
     def excerpt(self, start: int, length: int) -> Tokens:
-        """Excerpts with different starts share no block of the prefix cache."""
+        """Return a part of the document. Parts with different starts share no block of the prefix cache."""
         return self.document[start : start + length]
 
     def ask(self, prompt: Tokens, rank: Rank) -> Completion:
@@ -64,53 +67,60 @@ class Workloads:
 
     @cached_property
     def single_answers(self) -> list[Completion]:
-        """One request on each DP rank while the others idle."""
+        """Return the answer to one request on each DP rank, sent while the other ranks are idle."""
         return [self.client.generate([SINGLE_PROMPT], ANSWER_TOKENS, rank)[0] for rank in self.ranks]
 
     def score_document(self, positions: Sequence[int]) -> list[float]:
         return self.client.score(self.document, positions, self.ranks[0])
 
     def past_chunk(self) -> Completion | None:
-        """Its last prefill step holds one token, and so looks like a decode step."""
+        """Return the answer to a prompt one token longer than a chunk, or None if that cannot fit.
+
+        Its last prefill step holds one token, and so looks like a decode step.
+        """
         length = self.limits.max_num_batched_tokens + 1
-        return self.ask(self.excerpt(1, length), self.ranks[0]) if length + 1 < len(self.document) else None
+        if length + 1 >= len(self.document):
+            return None
+        return self.ask(self.excerpt(1, length), self.ranks[0])
 
     @cached_property
     def load(self) -> list[list[Completion]]:
-        """For each DP rank, more requests than fit a batch, so that prefill and decode share steps."""
+        """Return each DP rank's answers to more requests than fit a batch, which mix prefill and decode."""
         prompts = text.openings(max(self.limits.max_num_seqs, SAMPLES) + 4)
         # Cut from the end: a model's logprobs can be chaotic in bfloat16 when text starts mid-sentence.
-        samples, others = prompts[:SAMPLES], [" ".join(one.split()[:3]) for one in prompts[SAMPLES:]]
+        others = [" ".join(one.split()[:3]) for one in prompts[SAMPLES:]]
         batches = []
         for rank in self.ranks:
-            batches.append(_Batch(samples, SAMPLE_TOKENS, rank, may_stop=True))
+            batches.append(_Batch(prompts[:SAMPLES], SAMPLE_TOKENS, rank, may_stop=True))
             batches += [_Batch(others[::2], 2, rank), _Batch(others[1::2], 3, rank)]
         answers = self._at_once(batches)
         return [answers[start : start + len(prompts)] for start in range(0, len(answers), len(prompts))]
 
     @cached_property
     def drain_sizes(self) -> list[int]:
-        """Each capture size, and the size above it, which is padded the most."""
+        """Return each capture size and the size above it, which is padded the most. The largest is first."""
         captured = self.limits.capture_sizes or range(1, _UNCAPTURED_BATCH)
         sizes = {1, *captured, *(size + 1 for size in captured)}
         return sorted({min(size, self.limits.max_num_seqs) for size in sizes}, reverse=True)
 
     def drain(self) -> list[Completion]:
-        """Requests that end in turn, so that the batch shrinks through `drain_sizes`. Ranks end apart."""
+        """Return the answers to requests that end in turn, so that the batch passes each of `drain_sizes`."""
         prompts, sizes = text.openings(self.drain_sizes[0]), self.drain_sizes
         longest = min(self.limits.max_model_len, MAX_PROMPT_LOGPROBS) // 2
-        # Were they to end closer than they may arrive, two could end in one step and skip a size.
+        # Requests arrive at slightly different times. Their lengths must differ by more steps than that,
+        # or two could end in one step and skip a size.
         began = time.monotonic()
         self.client.generate([SINGLE_PROMPT], 2, self.ranks[0])
         step_seconds = (time.monotonic() - began) / 2
-        apart = max(1, min(2 + int(_ARRIVAL_SECONDS / step_seconds), longest // (len(sizes) + 1)))
-        return self._at_once(
-            [
-                _Batch(prompts[smaller:size], min(1 + apart * (step + 1) + 2 * lane, longest), rank)
-                for lane, rank in enumerate(self.ranks)
-                for step, (size, smaller) in enumerate(zip(sizes, [*sizes[1:], 0], strict=True))
-            ]
-        )
+        apart = min(2 + int(_ARRIVAL_SECONDS / step_seconds), longest // (len(sizes) + 1))
+        apart = max(1, apart)
+        batches = []
+        for number, rank in enumerate(self.ranks):
+            length = 1 + 2 * number  # so that the ranks end at different steps
+            for size, smaller in pairwise([*sizes, 0]):
+                length += apart
+                batches.append(_Batch(prompts[smaller:size], min(length, longest), rank))
+        return self._at_once(batches)
 
     def _at_once(self, batches: Sequence[_Batch]) -> list[Completion]:
         def send(batch: _Batch) -> list[Completion]:

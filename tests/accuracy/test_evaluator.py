@@ -13,7 +13,7 @@ from harness.accuracy.gate import shuffled
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable, LmEvalProxy
 from harness.errors import Findings, HarnessError
 from harness.matrix.tasks import Task
-from harness.services.errors import RequestFailed
+from harness.services.errors import RequestFailed, request_error
 
 from .conftest import TASKS
 
@@ -71,7 +71,6 @@ def refuse():
     ("fault", "words"),
     [
         (refuse, "say#7 has no answer, so there is no score.*HTTP 400.*raise `max-model-len`"),
-        (lambda: {"finish_reason": "abort"}, "gave up on a request"),
         (lambda: {"text": None}, "say#7: the server's reply is malformed"),
     ],
 )
@@ -81,6 +80,29 @@ def test_a_failed_request_is_an_error_not_a_wrong_answer(bench, fault, words):
     with pytest.raises(HarnessError, match=words):
         bench.check(server, recording=True)
     assert not bench.scores
+
+
+def send_nan_as_vllm_does():
+    raise request_error("/v1/completions", 400, "Out of range float values are not JSON compliant")
+
+
+@pytest.mark.parametrize("recording", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (send_nan_as_vllm_does, "computed NaN"),
+        (lambda: {"logprobs": {"token_logprobs": [None, float("nan")]}}, "computed NaN"),
+        (lambda: {"finish_reason": "abort"}, "gave up on a request"),
+    ],
+)
+def test_the_engines_own_fault_fails_the_check_and_later_tasks_are_scored(bench, fault, words, recording):
+    published = {"scores": {"acc,none": 0.9}, "source": "a paper"}
+    later = {"limit": 5, "published": PUBLISHED}
+    server = bench.server(name="parity", limit=20, published=published, then=[later])
+    server.before_reply = lambda number: fault() if number == 7 else None
+    with pytest.raises(Findings, match=f"The engine failed on parity#7.*{words}"):
+        bench.check(server, recording=recording)
+    assert [score.task for score in bench.scores] == ["say"]
 
 
 def test_no_baseline_is_an_error_with_the_way_to_record_one(bench):
@@ -134,7 +156,7 @@ def test_a_chat_task_sends_its_examples_as_turns(bench):
 def test_choices_follow_the_chat_template_directly(bench):
     server = bench.server(name="parity", limit=10, apply_chat_template=True)
     assert bench.check(server, recording=True)[0].score == 0.9
-    assert "say 3odd" in ["".join(map(chr, body["prompt"])) for body in server.requests]
+    assert "say 3odd" in ["".join(map(chr, body["prompt"][0])) for body in server.requests]
 
 
 def test_stop_strings_past_the_servers_limit_still_cut_the_answer(bench):
@@ -304,7 +326,7 @@ def test_prompts_get_the_tokenizers_bos_token_unless_the_baseline_had_none(bench
         server = bench.server(name="parity", limit=20, **task)
         server.bos = "^"
         bench.check(server, recording=recording)
-        return {"".join(map(chr, body["prompt"])) for body in server.requests}
+        return {"".join(map(chr, body["prompt"][0])) for body in server.requests}
 
     assert "^say 3 odd" in prompts(recording=True)
     assert "say 3odd" in prompts(recording=True, apply_chat_template=True)

@@ -145,6 +145,10 @@ def drop_logprob(choices):
     choices[0]["logprobs"]["token_logprobs"].pop()
 
 
+def abort(choices):
+    choices[0]["finish_reason"] = "abort"
+
+
 def drop_token(choices):
     drop_logprob(choices)
     choices[0]["token_ids"].pop()
@@ -156,6 +160,9 @@ def drop_token(choices):
         (False, list.clear, "Sent 1 prompts, and got 0 answers"),
         (False, drop_logprob, "6 tokens came with 5 logprobs"),
         (False, drop_token, "Asked for 6 tokens, and the server sent 5"),
+        (False, abort, "gave up on a request: finish_reason 'abort'"),
+        (True, abort, "gave up on a request: finish_reason 'abort'"),
+        (True, list.clear, "The stream ended before its first token"),
         (True, drop_token, "Asked for a stream of 6 tokens, and got 5"),
         (True, lambda choices: choices[0].update(text="?"), "The same tokens read '.' when streamed"),
     ],
@@ -236,6 +243,17 @@ def test_a_stream_is_joined_and_must_end_properly():
         stream(piece)
     with pytest.raises(AssertionError, match=r"broke off with .*engine died"):
         stream(piece, '{"error": "engine died"}', "[DONE]")
+
+
+def test_one_prompt_is_not_taken_for_a_list_of_letters():
+    with pytest.raises(TypeError, match=r"Write \['Hello'\]"):
+        CompletionClient(FakeServer()).generate("Hello", 2, None)
+
+
+def test_no_answers_are_not_consistent():
+    workloads, oracle = FakeServer().check_fixtures()
+    with pytest.raises(HarnessError, match="no answer to compare for my prompts"):
+        oracle.require_consistent(workloads.client, [], "my prompts", "")
 
 
 def test_one_rerouted_token_is_forgiven_in_a_mixture_of_experts_alone():

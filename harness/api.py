@@ -1,0 +1,67 @@
+"""What a check may import. docs/writing-checks.md describes it.
+
+`harness.testing` has fakes to try a check on. Every other module is private, and may change in any release.
+"""
+
+from harness.accuracy.evaluator import AccuracyEvaluator
+from harness.checks.client import Completion, CompletionClient
+from harness.checks.consistency import (
+    check_chat_and_streaming,
+    check_draining_batch,
+    check_load,
+    check_long_prompts,
+    check_prefix_cache,
+    check_ranks_agree,
+    check_single_requests,
+)
+from harness.checks.label import check_label
+from harness.checks.logprobs import LogprobComparator, LogprobDiff
+from harness.checks.reference import check_logprobs, check_samples
+from harness.checks.sleep import check_sleep_cycles, check_wake_is_refused
+from harness.checks.workloads import Workloads
+from harness.engines.evidence import Limits
+from harness.errors import Findings, HarnessError, require
+from harness.matrix.case import Case
+from harness.references.choice import Choice
+from harness.references.data import Reference
+from harness.references.language import check_language
+from harness.services.errors import EngineFailed, RequestFailed, ServerFault
+from harness.services.server import Server
+from harness.terminal import Progress
+
+__all__ = [  # noqa: RUF022
+    # The types of fixtures, and of what they return.
+    "AccuracyEvaluator",
+    "Case",
+    "Choice",
+    "Completion",
+    "CompletionClient",
+    "Limits",
+    "LogprobComparator",
+    "LogprobDiff",
+    "Progress",
+    "Reference",
+    "Server",
+    "Workloads",
+    # How a check fails.
+    "EngineFailed",
+    "Findings",
+    "HarnessError",
+    "RequestFailed",
+    "ServerFault",
+    "require",
+    # The bodies of the shipped checks.
+    "check_chat_and_streaming",
+    "check_draining_batch",
+    "check_label",
+    "check_language",
+    "check_load",
+    "check_logprobs",
+    "check_long_prompts",
+    "check_prefix_cache",
+    "check_ranks_agree",
+    "check_samples",
+    "check_single_requests",
+    "check_sleep_cycles",
+    "check_wake_is_refused",
+]
