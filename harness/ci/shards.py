@@ -71,10 +71,17 @@ def refuse_unserved(matrices: Sequence[Matrix], pools: Mapping[str, Pool]) -> No
     """A matrix for a chip or release that no pool has would otherwise drop out of every run."""
     planners = [Planner(matrices, engine, None) for engine, _ in _targets(pools)]
     for matrix in planners[0].spaces:
+        if _is_for_emulator(matrix):
+            continue
         if not any(planner.spaces[matrix].simplest({}, or_refused=True) for planner in planners):
             raise HarnessError(
                 f"no pool has a chip and release that can run {matrix.path}. Add one, or remove the matrix."
             )
+
+
+def _is_for_emulator(matrix: Matrix) -> bool:
+    """Return whether no NPU takes any of its models. It runs with --emulate, and needs no pool."""
+    return matrix.backend == "ascend" and all(value.parsed.generated for value in matrix.axes["model"])
 
 
 def _targets(pools: Mapping[str, Pool]) -> list[tuple[Engine, list[str]]]:

@@ -15,7 +15,7 @@ from tests.services.processes import alive, wait_for
 
 FAKE_PRELOAD = """
 import os, sys, types
-module = sys.modules["npu_matrix_engine.cpu.preload"] = types.ModuleType("preload")
+module = sys.modules["npu_matrix_engine.preload"] = types.ModuleType("preload")
 module.preload = lambda: os.environ.update(AT_IMPORT=os.environ["SETTING"], IMPORTER=str(os.getpid()))
 """
 SERVER = """
