@@ -196,7 +196,8 @@ def test_a_log_reads_the_same_from_a_pipe_and_however_it_was_saved(cause_in, tmp
 
 
 @pytest.mark.parametrize(
-    ("data", "words"), [(gzip.compress(PORT.encode())[:30], "cannot be read"), (b"PK\x03\x04", "Unpack it")]
+    ("data", "words"),
+    [(gzip.compress(PORT.encode(), mtime=0)[:30], "cannot be read"), (b"PK\x03\x04", "Unpack it")],
 )
 def test_an_archive_that_cannot_be_read_is_not_taken_for_a_clean_log(tmp_path, capsys, data, words):
     (tmp_path / "log").write_bytes(data)
