@@ -15,7 +15,7 @@ import pytest
 from harness.engines.engine import Engine
 from harness.engines.launch import LaunchContext
 from harness.matrix.case import Case
-from harness.plugin.state import case_of, check_name
+from harness.plugin.session import case_of, check_name
 from harness.services.server import Server
 from harness.services.starter import Starter
 
@@ -97,6 +97,7 @@ class StrikingStarter(Starter):
     latest: Server | None = None
 
     def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
+        _strike("leased", case)
         server = StrikingStarter.latest = super().spawn(case, site, lease_fds, folder)
         _watch_cards(server)
         _strike("starting", case, server)
@@ -110,10 +111,6 @@ def pytest_matrix_starter(engine: Engine) -> Starter:
 def pytest_collection(session: pytest.Session) -> None:
     if hasattr(session.config, "workerinput"):
         _strike("collecting")
-
-
-def pytest_matrix_before_launch(case: Case) -> None:
-    _strike("leased", case)
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:

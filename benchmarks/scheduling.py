@@ -20,10 +20,9 @@ from harness.testing import StandinHost
 # The server starts within the replayed time, as it did within the recorded time.
 SUITE = """
     import json, os, time
-    from harness.plugin.fixtures import slot_for
 
-    def test_replay(case, server, request):
-        leased = slot_for(request.config, case).facts.started
+    def test_replay(case, server, case_run):
+        leased = case_run.facts.started
         time.sleep(max(leased + float(case.env["STANDIN_REPLAY_SECONDS"]) - time.time(), 0))
         with open("spans", "a") as spans:
             print(json.dumps([leased, time.time()]), file=spans)
@@ -88,7 +87,7 @@ def ratio(host: StandinHost, workload: Workload, *options: str) -> float:
 
 def side_by_side(workload: Workload) -> tuple[float, float, float]:
     """With the durations that a first run recorded; that first run; and xdist with our locks alone."""
-    loadgroup = ("-p", "no:harness.plugin.workers", "--dist=loadgroup", f"-n{workload.cards // 2}")
+    loadgroup = ("-p", "no:harness.plugin.internals", "--dist=loadgroup", f"-n{workload.cards // 2}")
     with tempfile.TemporaryDirectory() as folder:
         host = StandinHost(Path(folder), workload.cards)
         unrecorded = ratio(host, workload)

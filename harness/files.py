@@ -23,6 +23,13 @@ def cache_folder() -> Path:
     return Path(folder).expanduser().absolute()
 
 
+def explain_os_error(error: OSError) -> str:
+    """Return the error's text, with a remedy if it is about the cache."""
+    if cache_folder().is_relative_to(str(error.filename)) or str(cache_folder()) in str(error):
+        return f"{error}. Set NPU_MATRIX_CACHE to a folder that you can write."
+    return str(error)
+
+
 def nearby(path: Path) -> Path:
     """Return the path as relative if it is under the working folder, so that it works in any checkout."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -67,6 +67,6 @@ def test_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_long_prompts(workloads, oracle)
 
 
-@pytest.mark.check(order=45, when=lambda case: case.expect == "pass" and case.launcher == "serve")
+@pytest.mark.check(order=45, needs={"chat", "streaming"})
 def test_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_chat_and_streaming(workloads, oracle)

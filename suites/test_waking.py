@@ -12,7 +12,7 @@ from harness.api import (
 )
 
 
-@pytest.mark.check(order=80, may_damage=True, when=lambda case: case.expect == "pass" and case.sleep > 0)
+@pytest.mark.check(order=80, may_damage=True, needs="sleep")
 def test_waking(workloads: Workloads, oracle: LogprobComparator, accuracy: AccuracyEvaluator) -> None:
     with accuracy.assert_no_drop():
         check_sleep_cycles(workloads, oracle)

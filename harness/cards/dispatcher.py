@@ -11,7 +11,7 @@ import psutil
 
 from harness.cards.host import UNHEALTHY, Host, Obstacle
 from harness.cards.leases import Claim, Lease, LockFolder
-from harness.cards.packing import Group, Job, Slot, aligned_groups, next_start
+from harness.cards.packing import Group, Job, Placement, aligned_groups, next_start
 from harness.errors import HarnessError
 from harness.platforms.platform import Platform
 from harness.terminal import Progress
@@ -82,27 +82,27 @@ class Dispatcher:
             key=lambda window: sorted((obstacles[c].seconds for c in window if c in obstacles), reverse=True),
         )
 
-    def _take(self, slot: Slot) -> Lease | None:
-        lease = self._locks.take([self.host.cards[card] for card in slot.cards], self._claim(slot))
+    def _take(self, placement: Placement) -> Lease | None:
+        lease = self._locks.take([self.host.cards[card] for card in placement.cards], self._claim(placement))
         if lease:
             self._leases.append(lease)
             for card in lease.cards:
                 self.host.saw_leased(card)
         return lease
 
-    def _reserve(self, slot: Slot | None, since: int) -> None:
-        if slot is None:
+    def _reserve(self, placement: Placement | None, since: int) -> None:
+        if placement is None:
             return
-        self._turn = slot.job, since
-        if slot.opens_in == math.inf:  # Others may as well use the rest of the group.
+        self._turn = placement.job, since
+        if placement.opens_in == math.inf:  # Others may as well use the rest of the group.
             self._locks.withdraw()
         else:
-            self._locks.reserve(since, self._claim(slot))
+            self._locks.reserve(since, self._claim(placement))
 
-    def _claim(self, slot: Slot) -> Claim:
-        until = time.time() + slot.opens_in + slot.job.seconds
-        lock_names = [self.host.cards[card].lock_name for card in slot.cards]
-        return Claim(f"{slot.job.name} ({self._run})", until, lock_names)
+    def _claim(self, placement: Placement) -> Claim:
+        until = time.time() + placement.opens_in + placement.job.seconds
+        lock_names = [self.host.cards[card].lock_name for card in placement.cards]
+        return Claim(f"{placement.job.name} ({self._run})", until, lock_names)
 
     def _dequeue(self, job: Job) -> Job:
         self.queue.remove(job)

@@ -19,7 +19,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placement:
     job: Job
     cards: Group
     opens_in: float = 0.0  # seconds
@@ -41,7 +41,7 @@ def aligned_groups(cards: Group, width: int) -> list[Group]:
 
 def next_start(
     queue: Sequence[Job], cards: Group, busy_for: Mapping[int, float]
-) -> tuple[Slot | None, Slot | None]:
+) -> tuple[Placement | None, Placement | None]:
     """What may start now, and what is reserved.
 
     `busy_for` maps each taken card to the seconds that it should stay so. The first job that
@@ -52,14 +52,14 @@ def next_start(
         width: [group for group in aligned_groups(cards, width) if busy_for.keys().isdisjoint(group)]
         for width in {job.width for job in queue}
     }
-    reserved: Slot | None = None
+    reserved: Placement | None = None
     for job in queue:
         for group in free[job.width]:
             if not reserved or job.seconds <= reserved.opens_in or set(reserved.cards).isdisjoint(group):
-                return Slot(job, group), reserved
+                return Placement(job, group), reserved
         if not reserved and (groups := aligned_groups(cards, job.width)):
             opens_in, group = min((max(busy_for.get(card, 0.0) for card in g), g) for g in groups)
-            reserved = Slot(job, group, opens_in)
+            reserved = Placement(job, group, opens_in)
     return None, reserved
 
 

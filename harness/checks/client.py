@@ -140,7 +140,7 @@ class CompletionClient:
     def counters(self, name: str) -> dict[str, float]:
         """Return a Prometheus counter's value for each DP rank, or {} if the server keeps no statistics."""
         totals: dict[str, float] = {}
-        if self.server.case.launcher != "serve":
+        if "metrics" not in self.server.capabilities:
             return totals
         pattern = rf'^{name}_total{{.*?\bengine="(\d+)".*}} (\S+)$'
         for engine, value in re.findall(pattern, self.server.get("/metrics"), re.M):

@@ -13,9 +13,9 @@ from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.planning.planner import Plan
 from harness.platforms.platform import EMULATED
-from harness.results.blank import blank_run
 from harness.results.merged import target_of
 from harness.results.record import CaseResult, Run, load_run
+from harness.results.recorder import empty_record
 from harness.results.verdict import case_verdict
 
 _JOBS = "jobs.json"
@@ -39,7 +39,7 @@ def write_plan(
         words = [f"--backend={pool.backend}", f"--tier={tier}", f"--cards={pool.cards}", *options]
         words += [f"--case={case.id}" for case in shard.cases]
         write_atomically(folder / f"{shard.name}.args", "".join(f"{word}\n" for word in words))
-        expected = blank_run(shard.planner, Plan(shard.cases, left_out[shard.planner]), tier)
+        expected = empty_record(shard.planner, Plan(shard.cases, left_out[shard.planner]), tier)
         for case in expected.cases:
             case.not_run = deselected.get(case.id, [])
         expected.save(folder / shard.name)

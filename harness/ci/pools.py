@@ -63,14 +63,14 @@ class Pool(Schema):
         return self
 
 
-class _File(Schema):
+class _PoolsFile(Schema):
     # The names become those of jobs, artifacts and folders.
     pools: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]{0,60}$")], Pool] = Field(min_length=1)
 
 
 def read_pools(path: Path, release: str | None = None) -> dict[str, Pool]:
     """The pools by name, with their images spelled out. Given a release, only those that can run it."""
-    pools = read_document(path).parse(_File).pools
+    pools = read_document(path).parse(_PoolsFile).pools
     if release:
         try:
             release = _version(release)

@@ -12,6 +12,7 @@ from harness.ci.kubernetes import ClusterJob, Pods, manifest, run_job
 from harness.ci.pools import DEFAULT_FILE, Cluster, Pool, read_pools
 from harness.cli.run import run_pytest
 from harness.engines.detect import open_engine
+from harness.engines.engine import Engine
 from harness.engines.launch import node_count
 from harness.errors import HarnessError, suggestion
 from harness.matrix.loading import load_matrices
@@ -19,6 +20,7 @@ from harness.planning.options import ENGINE_OPTIONS, declare, engine_options, to
 from harness.planning.planner import Planner
 from harness.platforms.platform import Options
 from harness.services.multinode.follower import Follower
+from harness.services.multinode.leader import GroupStarter
 from harness.services.multinode.member import Member
 from harness.terminal import printable
 
@@ -55,12 +57,22 @@ def run(arguments: argparse.Namespace) -> int:
     return int(arguments.action(arguments))
 
 
+class _Leader:
+    """The pytest plugin that makes a run the leader of a group."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+
+    def pytest_matrix_starter(self, engine: Engine) -> GroupStarter:
+        return GroupStarter(engine, self._member)
+
+
 def _join(arguments: argparse.Namespace) -> int:
     member = Member.from_environment(arguments.port, arguments.wait)
     if member.rank == 0:
-        words = ["-p", "harness.plugin.nodes", "-n0", "-o", "matrix_command=npu-matrix nodes join"]
-        words += to_argv(arguments, "--case", "--port", "--wait", *_JOIN_OPTIONS)
-        return run_pytest([*words, "-k", arguments.k or ""])
+        words = ["-n0", "-o", "matrix_command=npu-matrix nodes join"]
+        words += to_argv(arguments, "--case", *_JOIN_OPTIONS)
+        return run_pytest([*words, "-k", arguments.k or ""], _Leader(member))
     planner = Planner(load_matrices(arguments.matrix), open_engine(engine_options(arguments)), None)
     Follower(member, planner, _progress).follow(planner.case(arguments.case), arguments.cards)
     return 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from harness.cards.durations import Durations
+from harness.cards.scheduler import Durations
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
 from harness.engines.launch import LaunchContext

@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from harness.results.suites import OWN, PACKAGED, own_suites
+from harness.selection import OWN, PACKAGED, own_suites
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

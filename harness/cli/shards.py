@@ -18,7 +18,7 @@ from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import declare
 from harness.planning.planner import Planner
-from harness.plugin.state import check_name, state
+from harness.plugin.session import SELECTION
 from harness.results.merged import load_runs
 from harness.terminal import printable
 
@@ -102,10 +102,10 @@ class _Collector:
         self.deselected: dict[str, list[str]] = {}
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        run = state(session.config)
-        for case, items in run.selected.items():
-            selected = set(map(check_name, items))
-            self.deselected[case.id] = [name for name in run.checks[case.id] if name not in selected]
+        selection = session.config.stash[SELECTION]
+        for case, selected in selection.selected.items():
+            known = selection.known[case.id]
+            self.deselected[case.id] = [name for name in known if name not in selected.values()]
 
 
 def _collected(planner: Planner, cases: list[Case], options: list[str]) -> dict[str, list[str]]:

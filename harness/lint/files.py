@@ -18,7 +18,7 @@ from harness.planning.planner import Planner
 from harness.platforms.platform import Options
 from harness.references.data import Reference
 from harness.results import waivers
-from harness.results.suites import known_check_names
+from harness.selection import known_check_names
 
 
 @dataclass

@@ -1,95 +1,126 @@
-"""What a check can ask for, and the end of a case."""
+"""What a check can ask for."""
 
-from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import pytest
 
+from harness.accuracy.evaluator import AccuracyEvaluator
 from harness.accuracy.score import Score
+from harness.checks.logprobs import LogprobComparator
+from harness.checks.workloads import Workloads
 from harness.engines.engine import Engine
 from harness.matrix.case import Case
 from harness.planning.planner import Planner
-from harness.plugin.slot import Slot
-from harness.plugin.state import case_of, state
+from harness.plugin.session import planned_runner
+from harness.references.choice import Choice
+from harness.references.data import Reference
+from harness.results.attempt import Attempt
+from harness.runner import CaseRun
+from harness.selection import REFERENCE, TASKS
+from harness.services.deployment import show_progress
 from harness.services.server import Server
 from harness.terminal import Progress
 
-MEASURED = pytest.StashKey[dict[str, Any]]()
-NOT_JUDGED = pytest.StashKey[list[str]]()
-SCORES = pytest.StashKey[list[Score]]()
-_SLOT = pytest.StashKey[Slot]()
+# On each check's item.
+CASE_RUN = pytest.StashKey[CaseRun]()
+ATTEMPT = pytest.StashKey[Attempt]()
+
+_NEEDS = {"reference_choice": REFERENCE, "accuracy": TASKS}  # what the fixtures below need
 
 
-def slot_for(config: pytest.Config, case: Case) -> Slot:
-    slot = config.stash.get(_SLOT, None)
-    if slot is None or slot.case is not case:
-        slot = config.stash[_SLOT] = Slot(state(config), case)
-    return slot
+def needs_of(item: pytest.Item) -> set[str]:
+    """Return what a check needs because of its fixtures, with no marker."""
+    return {_NEEDS[name] for name in getattr(item, "fixturenames", ()) if name in _NEEDS}
 
 
 @pytest.fixture
-def server(request: pytest.FixtureRequest, case: Case) -> Server:
+def case(request: pytest.FixtureRequest) -> Case:
+    """The point of the matrix under test."""
+    return request.param  # type: ignore[no-any-return]
+
+
+@pytest.fixture
+def case_run(request: pytest.FixtureRequest, case: Case) -> CaseRun:
+    """The harness's own state of the case."""
+    return request.node.stash[CASE_RUN]  # type: ignore[no-any-return]
+
+
+@pytest.fixture
+def server(case_run: CaseRun) -> Server:
     """The case's running server, shared by all of its checks."""
-    return slot_for(request.config, case).server()
+    return case_run.launch()
 
 
 @pytest.fixture
-def engine(request: pytest.FixtureRequest) -> Engine:
-    return state(request.config).engine
+def engine(pytestconfig: pytest.Config) -> Engine:
+    return planned_runner(pytestconfig).engine
 
 
 @pytest.fixture
-def planner(request: pytest.FixtureRequest) -> Planner:
-    return state(request.config).planner
+def planner(pytestconfig: pytest.Config) -> Planner:
+    return planned_runner(pytestconfig).planner
 
 
 @pytest.fixture
-def progress(request: pytest.FixtureRequest, case: Case) -> Progress:
-    """Shows the user a line while the check runs."""
-    return slot_for(request.config, case).progress
+def progress(case: Case) -> Progress:
+    """A function that shows the user a line while the check runs."""
+    return partial(show_progress, case)
 
 
 @pytest.fixture
 def measured(request: pytest.FixtureRequest) -> dict[str, Any]:
     """Figures to keep in the check's record."""
-    return request.node.stash.setdefault(MEASURED, {})  # type: ignore[no-any-return]
+    return _attempt(request.node).measured
 
 
 @pytest.fixture
 def not_judged(request: pytest.FixtureRequest) -> list[str]:
-    """Collect what a check could not judge, in a few words each. The verdict names every entry."""
-    return request.node.stash.setdefault(NOT_JUDGED, [])  # type: ignore[no-any-return]
+    """What the check could not judge, in a few words each. The verdict names every entry."""
+    return _attempt(request.node).not_judged
 
 
 @pytest.fixture
 def scores(request: pytest.FixtureRequest) -> list[Score]:
     """Task scores to keep in the check's record."""
-    return request.node.stash.setdefault(SCORES, [])  # type: ignore[no-any-return]
+    return _attempt(request.node).scores
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    if not (case := case_of(item)):
-        return
-    # Anew for each attempt, since another plugin may rerun a check.
-    item.stash[MEASURED], item.stash[NOT_JUDGED], item.stash[SCORES] = {}, [], []
-    slot = slot_for(item.config, case)
-    slot.begin(item.nodeid)
-    # A case that could not be prepared fails with that cause, whichever fixture comes first.
-    if case.id in state(item.config).problems:
-        slot.server()
+def _attempt(item: pytest.Item) -> Attempt:
+    return item.stash.setdefault(ATTEMPT, Attempt(item.name))  # a test with no case has none yet
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
-    try:
-        yield
-    finally:
-        if (case := case_of(item)) and case_of(nextitem) is not case:
-            slot_for(item.config, case).close()
+@pytest.fixture
+def accuracy(
+    case_run: CaseRun, server: Server, progress: Progress, scores: list[Score], not_judged: list[str]
+) -> AccuracyEvaluator:
+    """An evaluator for the model's tasks on the case's server."""
+    config = case_run.runner.config.accuracy(server.case, server.engine)
+    return AccuracyEvaluator(server, config, progress, scores, not_judged)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_sessionfinish(session: pytest.Session) -> None:
-    if slot := session.config.stash.get(_SLOT, None):  # still open after Ctrl-C
-        slot.close()
+@pytest.fixture
+def workloads(case_run: CaseRun, server: Server) -> Workloads:
+    """What to send to the server. The checks of a case share the answers."""
+    return case_run.choice.workloads_for(server)
+
+
+@pytest.fixture
+def reference_choice(case_run: CaseRun, server: Server) -> Choice:
+    """Where the case's reference came from, and whether a better one was lost."""
+    return case_run.choice
+
+
+@pytest.fixture
+def oracle(
+    server: Server, reference_choice: Choice, measured: dict[str, Any], not_judged: list[str]
+) -> LogprobComparator:
+    """A comparer of logprobs, within the noise of this model and dtype."""
+    return LogprobComparator.of(server, reference_choice.noise, measured, not_judged)
+
+
+@pytest.fixture
+def reference(case_run: CaseRun, workloads: Workloads, oracle: LogprobComparator) -> Reference:
+    """What the model should compute. It never comes from the server under test."""
+    found = case_run.runner.references.for_check(case_run.choice, workloads, oracle)
+    return found or pytest.skip("recorded the first reference; `npu-matrix baseline accept` keeps it")

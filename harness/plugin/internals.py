@@ -1,35 +1,30 @@
-"""Everything that relies on the internals of pytest, xdist and other plugins. Look here after an upgrade.
+"""Everything that relies on the internals of pytest, xdist and pytest-cov. Look here after an upgrade.
 
-Most of it is the controller's side of a parallel run. xdist starts its workers before anything is
-collected, and sends tests to any idle one. We start them after collection, and send a case only once
-cards are leased for it.
+xdist starts its workers before anything is collected, and sends tests to any idle one. We start them
+after collection, and send a case only when `cards.scheduler` has leased cards for it.
 """
 
 import contextlib
 import importlib
 import os
+import signal
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Generator, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-import psutil
 import pytest
 from _pytest.mark.expression import Expression
 from xdist.dsession import DSession, Interrupted
 from xdist.workermanage import WorkerController
 
-from harness.cards.dispatcher import POLL_SECONDS, Dispatcher
-from harness.cards.leases import Lease
-from harness.cards.packing import Job
-from harness.errors import HarnessError
-from harness.plugin.leasing import GRANTS, Grant
-
-# Counted in ticks, not by the clock, so that suspending the whole run with Ctrl-Z kills no worker.
-FROZEN_TICKS = round(10 / POLL_SECONDS)
-
+from harness.cards.dispatcher import POLL_SECONDS
+from harness.cards.scheduler import FrozenWorkers, Grant, Scheduler, checks_by_job, end_with_controller
+from harness.plugin.session import RUNNER, SELECTION, case_of, is_controller, refusing, runs_tests
 
 _ASKED_DIST = pytest.StashKey[str]()
+_END = "end of case"
+_GRANTS = "npu_matrix_grants"  # in a worker's input: the channel on which it receives its cards
 
 
 def module_of_fixture(item: pytest.Function, name: str) -> str | None:
@@ -38,16 +33,15 @@ def module_of_fixture(item: pytest.Function, name: str) -> str | None:
     return definitions[-1].func.__module__ if definitions else None
 
 
-def evaluate(expression: str, matcher: Any) -> bool:
-    """Return the value of a -k or -m expression."""
-    return Expression.compile(expression).evaluate(matcher)
+def matches(expression: str, matcher: Any) -> bool:
+    """Return the value of a -k or -m expression. An empty one matches everything."""
+    return not expression.strip() or Expression.compile(expression).evaluate(matcher)
 
 
 def hide_progress(config: pytest.Config) -> None:
     """Stop pytest from printing file names and percentages, which mean nothing without its dots."""
     if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-        terminal.showfspath = False
-        terminal._show_progress_info = False
+        terminal.showfspath = terminal._show_progress_info = False
 
 
 def collect_everything_under_lf(config: pytest.Config) -> None:
@@ -56,71 +50,53 @@ def collect_everything_under_lf(config: pytest.Config) -> None:
         config.pluginmanager.unregister(shortcut)
 
 
-def will_be_rerun(report: pytest.TestReport) -> bool:
-    """Return whether pytest-rerunfailures will run the report's test again."""
-    return str(report.outcome) == "rerun"
+def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config.option, "dist"):  # keep xdist, if it is loaded, from starting its workers now
+        config.stash[_ASKED_DIST], config.option.dist = config.option.dist, "no"
+    if _GRANTS in getattr(config, "workerinput", {}):
+        end_with_controller()
 
 
-def delay_workers(config: pytest.Config) -> None:
-    """Keep xdist from starting its workers now. Call this before its `pytest_configure`."""
-    if hasattr(config.option, "dist"):  # not under -p no:xdist
-        config.stash[_ASKED_DIST] = config.option.dist
-        config.option.dist = "no"
-
-
-def has_xdist(config: pytest.Config) -> bool:
-    """Return whether workers can be started."""
-    return _ASKED_DIST in config.stash
-
-
-def run_as_xdist_would(session: pytest.Session) -> bool | None:
-    """Give -n and --dist their usual meaning. Return None if they ask for no workers."""
-    config = session.config
-    config.option.dist = config.stash[_ASKED_DIST]
-    if config.option.dist == "no" or not config.option.tx:
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> bool | None:
+    """Run the tests on workers, or return None to leave them to this process."""
+    config, option = session.config, session.config.option
+    if not (_ASKED_DIST in config.stash and is_controller(config) and session.items and runs_tests(session)):
         return None
+    if option.usepdb or option.trace or option.numprocesses == 0:
+        return None
+    if not config.stash[SELECTION].selected:  # so -n and --dist have their usual meaning
+        option.dist = config.stash[_ASKED_DIST]
+        return _run_workers(session, DSession(config)) if option.dist != "no" and option.tx else None
+    runner = config.stash[RUNNER]
+    with refusing("cannot run the cases"):
+        tests = {item.nodeid: case_of(item) for item in session.items}
+        scheduler = Scheduler(runner.dispatcher, checks_by_job(tests, runner.problems, runner.engine))
+        workers = scheduler.useful_workers(len(option.tx) or runner.engine.platform.cases_at_once)
+        if workers < 2:
+            return None
+        scheduler.start()
+        option.dist, option.tx, option.numprocesses = "load", ["popen"] * workers, workers
+        return _run_workers(session, CardSession(session, scheduler))
+
+
+def _run_workers(session: pytest.Session, controller: DSession) -> bool:
+    config = session.config
     if terminal := config.pluginmanager.get_plugin("terminalreporter"):
         terminal.showfspath = False
-    return _run_controller(session, DSession(config))
-
-
-def run_on_cards(
-    session: pytest.Session, workers: int, dispatcher: Dispatcher, checks: Mapping[Job, list[str]]
-) -> bool:
-    """Run each job's node IDs on one of so many workers, as its cards come free. Return True."""
-    option = session.config.option
-    option.dist, option.tx, option.numprocesses = "load", ["popen"] * workers, workers
-    scheduling = CardScheduling(session.config, dispatcher, checks)
-    return _run_controller(session, CardSession(session, scheduling))
-
-
-def _run_controller(session: pytest.Session, controller: DSession) -> bool:
-    _pin_project(session.config)
-    _distribute_coverage(session.config)
-    session.config.pluginmanager.register(controller, "dsession")
+    # Give the workers our root. They would take the --results folder, made since, for their tests.
+    words = ["-p", "harness.plugin", "-c", str(config.inipath or os.devnull), f"--rootdir={config.rootpath}"]
+    words.append(f"--confcutdir={config.known_args_namespace.confcutdir}")
+    if coverage := getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None):
+        # With no -n, pytest-cov began to measure one process. A new controller would lose what it has.
+        coverage.__class__ = importlib.import_module("pytest_cov.engine").DistMaster
+        words.append("--cov-append")  # or a worker that starts late erases the data of the others
+    config.invocation_params = replace(
+        config.invocation_params, args=(*words, *config.invocation_params.args)
+    )
+    config.pluginmanager.register(controller, "dsession")
     controller.pytest_sessionstart(session)
     return bool(controller.pytest_runtestloop())
-
-
-def _pin_project(config: pytest.Config) -> None:
-    """Give the workers our root. They would take the --results folder, made since, for their tests."""
-    root = f"--rootdir={config.rootpath}", f"--confcutdir={config.known_args_namespace.confcutdir}"
-    _add_worker_arguments(config, "-p", "harness.plugin", "-c", str(config.inipath or os.devnull), *root)
-
-
-def _add_worker_arguments(config: pytest.Config, *arguments: str) -> None:
-    given = config.invocation_params
-    config.invocation_params = replace(given, args=(*arguments, *given.args))
-
-
-def _distribute_coverage(config: pytest.Config) -> None:
-    """Tell pytest-cov that there are workers after all. With no -n, it began to measure one process."""
-    plugin = config.pluginmanager.get_plugin("_cov")
-    if plugin is None or plugin.cov_controller is None:
-        return
-    # Its two controllers hold the same state. Starting the other afresh would lose what was measured.
-    plugin.cov_controller.__class__ = importlib.import_module("pytest_cov.engine").DistMaster
-    _add_worker_arguments(config, "--cov-append")  # or one that starts late erases the data of the others
 
 
 class EndOfCase(pytest.Item):
@@ -130,131 +106,104 @@ class EndOfCase(pytest.Item):
         raise NotImplementedError
 
 
-@dataclass
-class Worker:
-    node: WorkerController
-    indices: dict[str, int] = field(default_factory=dict)  # by node ID; empty until it has collected
-    end_of_case: int = 0  # the index of its `EndOfCase`
-    job: Job | None = None
-    lease: Lease | None = None
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
+    return isinstance(item, EndOfCase) or None
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtestloop")
+def pytest_runtestloop_of_a_worker(session: pytest.Session) -> Generator[None, object, object]:
+    def receive(fields: dict[str, Any] | None) -> None:  # in execnet's thread, before the checks arrive
+        if fields:
+            session.config.stash[RUNNER].grants[fields["job"]] = Grant(**fields)
+        elif looping:  # the controller was interrupted, and execnet would let the case run on for 5 s
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    looping = True
+    if (channel := getattr(session.config, "workerinput", {}).get(_GRANTS)) is not None:
+        session.items.append(EndOfCase.from_parent(session, name=_END))
+        channel.setcallback(receive, endmarker=None)
+    try:
+        return (yield)
+    finally:
+        looping = False
 
 
 class CardScheduling:
-    """Implements `xdist.scheduler.Scheduling`. All of it runs in the controller's main thread."""
+    """Adapts our `Scheduler` to `xdist.scheduler.Scheduling`. Runs in the controller's main thread."""
 
-    def __init__(
-        self, config: pytest.Config, dispatcher: Dispatcher, checks: Mapping[Job, list[str]]
-    ) -> None:
+    collection_is_completed = True  # the controller has collected, so no worker waits for the others
+
+    def __init__(self, config: pytest.Config, scheduler: Scheduler) -> None:
         self.config = config  # xdist's own schedulers have it, and pytest-rerunfailures reads it
-        self._dispatcher = dispatcher
-        self._checks = checks  # the node IDs that are yet to finish
-        self._jobs = {nodeid: job for job, nodeids in checks.items() for nodeid in nodeids}
-        self._workers: dict[WorkerController, Worker] = {}
-        dispatcher.queue = list(checks)
+        self.mark_test_pending = scheduler.put_back
+        self._scheduler = scheduler
+        self._indices: dict[WorkerController, dict[str, int]] = {}  # of each test; `EndOfCase` follows them
 
     @property
     def nodes(self) -> list[WorkerController]:
-        return list(self._workers)
-
-    @property
-    def collection_is_completed(self) -> bool:
-        return True  # The controller has collected, so no worker waits for the others.
+        return list(self._indices)
 
     @property
     def has_pending(self) -> bool:
-        return bool(self._dispatcher.queue) or any(worker.job for worker in self._workers.values())
+        return self._scheduler.has_pending
 
     @property
     def tests_finished(self) -> bool:
         return not self.has_pending
 
     def add_node(self, node: WorkerController) -> None:
-        self._workers[node] = Worker(node)
+        self._indices[node] = {}  # until it has collected
 
     def add_node_collection(self, node: WorkerController, collection: Sequence[str], *_: object) -> None:
-        worker = self._workers[node]
-        worker.indices = {nodeid: index for index, nodeid in enumerate(collection)}
-        worker.end_of_case = len(collection)
-        for nodeids in self._checks.values():
-            if missing := [nodeid for nodeid in nodeids if nodeid not in worker.indices]:
-                raise pytest.UsageError(
-                    f"Worker {node.gateway.id} did not collect {missing[0]}. "
-                    "Was a matrix or a suite edited during the run?"
-                )
+        if missing := self._scheduler.job_of.keys() - set(collection):
+            raise pytest.UsageError(
+                f"Worker {node.gateway.id} did not collect {min(missing)}. "
+                "Was a matrix or a suite edited during the run?"
+            )
+        self._indices[node] = {test: index for index, test in enumerate([*collection, _END])}
 
     def mark_test_complete(self, node: WorkerController, item_index: int, duration: float = 0) -> None:
-        worker = self._workers[node]
-        if worker.job and item_index != worker.end_of_case:
-            self._checks[worker.job].pop(0)
-            if not self._checks[worker.job]:
-                self.release(node)
-                worker.job = None
+        if self._scheduler.is_busy(node) and item_index != self._indices[node][_END]:
+            self._scheduler.finish_check(node)
+            if not self._scheduler.is_busy(node):
                 self.schedule()
 
-    def mark_test_pending(self, item: str) -> None:
-        """Put back the check that `remove_node` has just returned, for a plugin that reruns it."""
-        job = self._jobs[item]
-        if not self._checks[job]:
-            self._dispatcher.queue.insert(0, job)
-        self._checks[job].insert(0, item)
-
-    def remove_pending_tests_from_node(self, node: WorkerController, indices: Sequence[int]) -> None:
-        raise NotImplementedError  # only follows a request to steal work, which we never send
-
     def remove_node(self, node: WorkerController) -> str | None:
-        """Return the check that died with the worker. The rest of its case starts anew."""
-        job = self._workers.pop(node).job
-        if job is None:
-            return None
-        crashed = self._checks[job].pop(0)
-        if self._checks[job]:
-            self._dispatcher.queue.insert(0, job)
-        return crashed
+        del self._indices[node]
+        return self._scheduler.remove(node)
 
     def schedule(self) -> None:
-        for worker in self._workers.values():
-            if worker.indices and not (worker.job or worker.node.shutting_down):
-                if not (self._dispatcher.queue and (answer := self._dispatcher.poll())):
-                    return
-                self._send(worker, *answer)
-
-    def release(self, node: WorkerController) -> None:
-        if (worker := self._workers.get(node)) and worker.lease:
-            worker.lease.release()
-
-    def _send(self, worker: Worker, job: Job, answer: Lease | HarnessError) -> None:
-        worker.job = job
-        grant: Grant
-        if isinstance(answer, Lease):
-            worker.lease = answer
-            grant = [asdict(self._dispatcher.host.cards[card]) for card in answer.cards]
-        else:
-            grant = str(answer)
-        indices = [worker.indices[nodeid] for nodeid in self._checks[job]]
-        with contextlib.suppress(OSError):  # It has just died, and `remove_node` follows.
-            worker.node.workerinput[GRANTS].send((job.name, grant))
-            worker.node.send_runtest_some([*indices, worker.end_of_case])
+        for node, indices in self._indices.items():
+            if not indices or self._scheduler.is_busy(node) or node.shutting_down:
+                continue
+            if not (assigned := self._scheduler.assign(node)):
+                return
+            grant, checks = assigned
+            with contextlib.suppress(OSError):  # it has just died, and `remove_node` follows
+                node.workerinput[_GRANTS].send(asdict(grant))
+                node.send_runtest_some([indices[test] for test in (*checks, _END)])
 
 
 class CardSession(DSession):  # type: ignore[misc]
     """xdist's controller, with a clock: another run's release is not an event that xdist sees."""
 
-    def __init__(self, session: pytest.Session, scheduling: CardScheduling) -> None:
+    def __init__(self, session: pytest.Session, scheduler: Scheduler) -> None:
         super().__init__(session.config)
         self._session = session
-        self._scheduling = scheduling
-        self._stopped_ticks: dict[psutil.Process, int] = {}
+        self._scheduler = scheduler
+        self._scheduling = CardScheduling(session.config, scheduler)
+        self._frozen = FrozenWorkers()
 
     def pytest_configure_node(self, node: WorkerController) -> None:
-        node.workerinput[GRANTS] = node.gateway.newchannel()
-        self._stopped_ticks[psutil.Process(node.gateway._rinfo().pid)] = 0
+        node.workerinput[_GRANTS] = node.gateway.newchannel()
+        self._frozen.watch(node.gateway._rinfo().pid)
 
     def pytest_xdist_make_scheduler(self) -> CardScheduling:
         return self._scheduling
 
     def pytest_testnodedown(self, node: WorkerController) -> None:
-        """The only word of a worker that -x has stopped. A supervisor that lives on keeps its own hold."""
-        self._scheduling.release(node)
+        self._scheduler.release(node)  # this is the only word of a worker that -x has stopped
 
     def pytest_handlecrashitem(self, report: pytest.TestReport) -> None:
         worker = report.node.gateway.id
@@ -266,40 +215,29 @@ class CardSession(DSession):  # type: ignore[misc]
         try:
             super().pytest_runtestloop()
         except KeyboardInterrupt as stop:
-            self._take_last_reports()
+            while not self.queue.empty():  # the last reports
+                name, arguments = self.queue.get()
+                if name == "testreport":
+                    self.worker_testreport(**arguments)
             if isinstance(stop, Interrupted) and self._session.shouldfail:
                 raise pytest.Session.Failed(str(stop)) from None  # -x exits with 1, as in a serial run
             raise
         finally:
             done.set()
-        if self._scheduling.has_pending:
+        if self._scheduler.has_pending:
             raise pytest.Session.Failed("too many workers crashed, so some cases did not run")
         return True
 
-    def worker_tick(self) -> None:
-        """`DSession.loop_once` calls this for the event named "tick"."""
-        self._kill_frozen_workers()
+    def worker_tick(self) -> None:  # `DSession.loop_once` calls this for the event named "tick"
+        self._frozen.look()
         self._scheduling.schedule()
 
     def worker_testreport(self, node: WorkerController, rep: pytest.TestReport) -> None:
-        """xdist does not notice a plugin of the controller stopping the run, as a full disk does."""
         super().worker_testreport(node, rep)
+        # xdist does not notice a plugin of the controller stopping the run, as a full disk does.
         self.shouldstop: bool | str = self.shouldstop or self._session.shouldfail or self._session.shouldstop
 
     def _tick_until(self, done: threading.Event) -> None:
         while not done.wait(POLL_SECONDS):
             if self.queue.empty():
                 self.queue.put(("tick", {}))
-
-    def _kill_frozen_workers(self) -> None:
-        for process, ticks in self._stopped_ticks.items():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                self._stopped_ticks[process] = ticks + 1 if process.status() == psutil.STATUS_STOPPED else 0
-                if ticks > FROZEN_TICKS:
-                    process.kill()
-
-    def _take_last_reports(self) -> None:
-        while not self.queue.empty():
-            name, arguments = self.queue.get()
-            if name == "testreport":
-                self.worker_testreport(**arguments)

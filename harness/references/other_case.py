@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
@@ -20,37 +21,38 @@ from harness.planning.planner import Planner
 from harness.references.cache import Cache, cache_name
 from harness.references.data import Reference
 from harness.secrets import scrub
-from harness.services.environment import engine_environment
+from harness.services.deployment import retry_once
 from harness.services.errors import ServerFault
 from harness.services.server import Server
-from harness.terminal import Progress
+from harness.services.starter import engine_environment
 
 # Any inherited variable may change the engine's answers, except those that only name a shell or a job.
 _SESSION_VARIABLES = ("_", "HOSTNAME", "OLDPWD", "PWD", "SHLVL", "STY")
 _SESSION_PREFIXES = ("ACTIONS_", "CI_", "GITHUB_", "RUNNER_", "SSH_", "TERM", "TMUX", "VSCODE_", "XDG_")
 
+Start = Callable[[], AbstractContextManager[Server]]  # runs the other case for the length of a block
 
-def choose_peer(planner: Planner, case: Case) -> Case | None:
+
+def choose_other_case(planner: Planner, case: Case) -> Case | None:
     """Return the model's simplest case; for that one itself, a neighbour that computes differently."""
-    for peer in _candidates(planner, case):
+    for other in _candidates(planner, case):
         if (
-            peer
-            and peer.expect == "pass"
-            and peer.cards <= case.cards
-            and (peer.dtype, output_affecting_options(peer)) == (case.dtype, output_affecting_options(case))
-            and _launch(planner.engine, peer) != _launch(planner.engine, case)
+            other
+            and other.expect == "pass"
+            and other.cards <= case.cards
+            and (other.dtype, output_affecting_options(other)) == (case.dtype, output_affecting_options(case))
+            and _launch(planner.engine, other) != _launch(planner.engine, case)
         ):
-            return peer
+            return other
     return None
 
 
-class PeerReferences:
+class OtherCaseReferences:
     """Launches and measures other cases. Each is cached by weights, launch, variables, engine and chip."""
 
-    def __init__(self, engine: Engine, cache: Cache, progress: Progress) -> None:
+    def __init__(self, engine: Engine, cache: Cache) -> None:
         self._engine = engine
         self._cache = cache
-        self._progress = progress
         self._inherited = {}
         for name, value in os.environ.items():
             if name not in _SESSION_VARIABLES and not name.startswith(_SESSION_PREFIXES):
@@ -61,12 +63,12 @@ class PeerReferences:
         for log in self._cache.run_folder.glob("case-*.log"):
             log.unlink(missing_ok=True)
 
-    def get(self, peer: Case, weights: Path, start: Callable[[], Server]) -> Reference:
-        """Return the peer's figures. One that fails by its own fault is not launched again in the run."""
-        launch = self._engine.launch(peer, LaunchContext.example(peer))
+    def get(self, other: Case, weights: Path, start: Start) -> Reference:
+        """Return the other case's figures. One that is at fault is not launched again in this run."""
+        launch = self._engine.launch(other, LaunchContext.example(other))
         env = engine_environment(self._inherited, launch)
         name = cache_name(
-            "case", weights, self._versions, self._engine.platform.chip, launch.argv, env, peer.launcher
+            "case", weights, self._versions, self._engine.platform.chip, launch.argv, env, other.launcher
         )
         failure = self._cache.run_folder / f"{name}.log"
         with self._cache.lock(name):
@@ -75,11 +77,11 @@ class PeerReferences:
             if failure.exists():
                 raise HarnessError(failure.read_text(encoding="utf-8"))
             try:
-                reference = self._measure_with_retry(peer, start)
+                reference = retry_once(lambda: _measure(start))
             except (AssertionError, HarnessError) as error:
-                if _is_infrastructure(error):  # the next case has other cards and ports, so it tries anew
-                    raise HarnessError(f"{peer.id} met an infrastructure failure twice: {error}") from None
-                message = f"{peer.id} failed its own checks: {error}"
+                if isinstance(error, ServerFault) and error.is_infrastructure:  # the next case tries anew
+                    raise HarnessError(f"{other.id} met an infrastructure failure twice: {error}") from None
+                message = f"{other.id} failed its own checks: {error}"
                 write_atomically(failure, scrub(message, env))
                 raise HarnessError(message) from None
             if self._engine.describe() == self._versions:  # or the engine was edited meanwhile
@@ -90,22 +92,9 @@ class PeerReferences:
     def _versions(self) -> dict[str, str]:
         return self._engine.describe()
 
-    def _measure_with_retry(self, peer: Case, start: Callable[[], Server]) -> Reference:
-        try:
-            return _measure(start())
-        except ServerFault as fault:
-            if not _is_infrastructure(fault):
-                raise
-            self._progress(f"{peer.id}: retrying the reference once after an infrastructure failure")
-        return _measure(start())
 
-
-def _is_infrastructure(error: Exception) -> bool:
-    return isinstance(error, ServerFault) and error.cause is not None and error.cause.kind == "infrastructure"
-
-
-def _measure(server: Server) -> Reference:
-    try:
+def _measure(start: Start) -> Reference:
+    with start() as server:
         workloads, oracle = Workloads(server), LogprobComparator.of(server, None, {}, [])
         check_label(workloads)
         consistency.check_single_requests(workloads, oracle)
@@ -114,8 +103,6 @@ def _measure(server: Server) -> Reference:
         if server.case.parallel.dp > 1:
             consistency.check_ranks_agree(workloads, oracle)
         return measure_reference(workloads, f"the case {server.case.id}")
-    finally:
-        server.stop()
 
 
 def _candidates(planner: Planner, case: Case) -> Iterator[Case | None]:

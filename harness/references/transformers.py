@@ -1,6 +1,7 @@
 """A reference from transformers, which runs in the engine's interpreter and sees no card."""
 
 import json
+import logging
 import os
 import subprocess
 import tempfile
@@ -23,9 +24,10 @@ from harness.references.cache import Cache, cache_name, checkpoint_bytes
 from harness.references.data import DEPTH, FORMAT, Reference
 from harness.references.resources import free_memory, usable_cores
 from harness.secrets import scrub
-from harness.terminal import Progress
 
 DEADLINE_SECONDS = 900
+
+logger = logging.getLogger(__name__)
 
 _SCRIPT = ENGINE_PATH / "npu_matrix_engine" / "host_reference.py"
 _NOISE_TOKENS = 256  # few, because bfloat16 is slow on CPUs without instructions for it
@@ -90,11 +92,11 @@ class TransformersReference:
             return "it would be too slow on this host"
         return None
 
-    def compute(self, progress: Progress) -> None:
+    def compute(self) -> None:
         """Cache the reference, or else its failure, so that no later run waits for either."""
         if self.load() or self.obstacle():
             return
-        progress(f"computing the reference for {self._case.model_name} with transformers, once")
+        logger.info("computing the reference for %s with transformers, once", self._case.model_name)
         with self._cache.lock(self._result_name()), tempfile.TemporaryDirectory() as folder:
             if self.load() or self._cache.find(self._failure_name()):  # by the run that held the lock
                 return

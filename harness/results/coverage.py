@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from harness.results.merged import Entry, Merged, grouped
-from harness.results.record import Space
+from harness.results.record import DeclaredAxes
 from harness.results.verdict import why_not_exercised
 
 Label = str | int
@@ -22,7 +22,7 @@ class PairState:
 
 
 class Coverage:
-    def __init__(self, target: str, space: Space, entries: list[Entry]) -> None:
+    def __init__(self, target: str, space: DeclaredAxes, entries: list[Entry]) -> None:
         self.target = target
         self.matrix = space.matrix
         self.entries = entries
@@ -83,7 +83,7 @@ class Coverage:
 
 def coverage(merged: Merged) -> list[Coverage]:
     entries = grouped(merged.entries, lambda entry: (entry.target, entry.case.matrix))
-    spaces = {key: Space(matrix=key[1], axes={}, impossible=[]) for key in entries}
+    spaces = {key: DeclaredAxes(matrix=key[1], axes={}, impossible=[]) for key in entries}
     for target, runs in merged.targets.items():
         # Of runs that differ in cards, the one that could do the most says what is impossible.
         known = [space for run in runs for space in run.spaces]

@@ -11,7 +11,7 @@ _PARTICULARS = re.compile(r"(?i)\bon DP rank \d+|(?<!\S)[^\s\d]*\d\S*")
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailureGroup:
     """Cases with one cause. The first is the cheapest to reproduce."""
 
     entries: list[Entry]
@@ -30,7 +30,7 @@ class Failure:
         return self.cause.title if self.cause else _first_line(self.first)
 
 
-def failures(merged: Merged) -> list[Failure]:
+def failures(merged: Merged) -> list[FailureGroup]:
     """Red before waived, then the widest first."""
     bad = (entry for entry in merged.entries if entry.red or entry.state == "waived")
     groups = [
@@ -39,7 +39,8 @@ def failures(merged: Merged) -> list[Failure]:
     groups.sort(key=lambda entries: (not entries[0].red, -len(entries)))
     common = _shared(merged.entries)
     return [
-        Failure(entries, [trait for trait in _shared(entries) if trait not in common]) for entries in groups
+        FailureGroup(entries, [trait for trait in _shared(entries) if trait not in common])
+        for entries in groups
     ]
 
 

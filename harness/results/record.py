@@ -1,5 +1,8 @@
 """The contents of results.json."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,6 +45,15 @@ class CaseFacts(BaseModel):
     cause: Cause | None = None
     retried_after: Cause | None = None
 
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Add the seconds that this block takes to a phase."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.phases[phase] = round(self.phases.get(phase, 0.0) + time.monotonic() - start, 2)
+
 
 class CaseResult(CaseFacts):
     id: str
@@ -52,6 +64,7 @@ class CaseResult(CaseFacts):
     reproduce: str = ""
     checks: list[CheckResult] = []
     not_run: list[str] = []  # the case's checks that were deselected, or that the run never reached
+    left_out: dict[str, str] = {}  # checks that need what its endpoint cannot do, each with the reason
     waiver: str | None = None  # why its failure is known
 
 
@@ -61,7 +74,7 @@ class LeftOut(BaseModel):
     axes: dict[str, list[str | int]] = {}  # the values among the combinations that it left out
 
 
-class Space(BaseModel):
+class DeclaredAxes(BaseModel):
     """All that a matrix declares, so that a report can say what was not exercised."""
 
     matrix: str
@@ -91,7 +104,7 @@ class Run(BaseModel):
     ended: float | None = None  # None if the run was cut short
     cases: list[CaseResult] = []
     left_out: list[LeftOut] = []
-    spaces: list[Space] = []
+    spaces: list[DeclaredAxes] = []
     notices: list[str] = []  # what needs attention though nothing failed
     errors: list[str] = []  # what made the run red outside any case
     not_judged: list[str] = []  # what the run left out, besides what its cases say

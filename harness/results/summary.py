@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from harness.engines.engine import Engine
 from harness.errors import counted
 from harness.results.record import CaseResult, Run
 from harness.results.verdict import EMULATED_WARNING, STATES, bad_checks, case_verdict, run_verdict
+from harness.terminal import printable
 
 _REASONS_SHOWN = 10
 
@@ -15,6 +17,15 @@ _REASONS_SHOWN = 10
 class Line(NamedTuple):
     text: str
     colour: Literal["green", "yellow", "red"] | None = None
+
+
+def header(cases: int, tier: str, engine: Engine) -> list[str]:
+    """Return the lines that open a run."""
+    stack = ", ".join(f"{name} {value}" for name, value in engine.describe().items())
+    lines = [printable(f"npu-matrix: {counted(cases, 'case')} of the {tier} tier; {stack}")]
+    if engine.platform.emulated:
+        lines.append(EMULATED_WARNING)
+    return lines
 
 
 def case_headline(case: CaseResult) -> str:

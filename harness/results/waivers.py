@@ -15,7 +15,7 @@ from harness.matrix.case import Case, Matrix
 from harness.matrix.loading import load_matrices
 from harness.matrix.settings import Releases, Soc, in_range
 from harness.results.record import CaseResult
-from harness.results.suites import known_check_names
+from harness.selection import known_check_names
 
 __all__ = ["Waiver", "Waivers", "known_check_names", "read_waivers", "waiver_findings"]
 
@@ -63,14 +63,17 @@ class Waiver(Schema):
         return self.check in (check.lower(), check.lower().partition("[")[0])
 
 
-class _File(Schema):
+class _WaiversFile(Schema):
     waivers: OneOrMany[Waiver] = Field([])
 
 
 def read_waivers() -> list[tuple[Place, Waiver]]:
     """Return the waivers in this folder's file, or else in the packaged one."""
     document = read_document(FILE if FILE.exists() else SHIPPED / FILE)
-    return [(document.place("waivers", i), waiver) for i, waiver in enumerate(document.parse(_File).waivers)]
+    return [
+        (document.place("waivers", i), waiver)
+        for i, waiver in enumerate(document.parse(_WaiversFile).waivers)
+    ]
 
 
 class Waivers:

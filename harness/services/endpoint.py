@@ -1,4 +1,4 @@
-"""Requests to a server that is watched while they wait."""
+"""What checks see of a deployment: what it can do, and requests that are watched while they wait."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.diagnose.triage import triage_answer
+from harness.matrix.case import Case
 from harness.services.blame import Ending, describe
 from harness.services.client import Client
 from harness.services.errors import EngineFailed, RequestFailed, ServerFault
@@ -14,6 +15,19 @@ from harness.services.watchdog import LOADING_PATIENCE, LONGEST_SECONDS, Watcher
 
 _EXIT_SECONDS = 2.0  # for a server that has stopped answering to exit
 _LOG_SECONDS = 0.5  # for the traceback behind an HTTP error to reach the log
+
+CAPABILITIES = ("chat", "metrics", "sleep", "streaming")  # which a check may name in `needs`
+
+
+def missing_capabilities(case: Case) -> dict[str, str]:
+    """Return what the case's endpoint cannot do, each with the reason. It is known before any launch."""
+    missing = {}
+    if case.launcher == "external":
+        missing["metrics"] = "the external launcher keeps none of vLLM's statistics"
+        missing["streaming"] = "the external launcher does not stream"
+    if not case.sleep:
+        missing["sleep"] = "the case has no sleep level"
+    return missing
 
 
 class Endpoint:

@@ -16,6 +16,11 @@ class ServerFault(HarnessError):
         super().__init__(message)
         self.cause = cause
 
+    @property
+    def is_infrastructure(self) -> bool:
+        """Return whether the host is to blame, so that another try may work."""
+        return self.cause is not None and self.cause.kind == "infrastructure"
+
 
 class RequestFailed(HarnessError):
     """A live server answered with an error status."""

@@ -1,9 +1,15 @@
 """Owns a server's processes: takes them down, and says why."""
 
 import contextlib
+import logging
+import os
+import signal
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
+
+import psutil
 
 from harness.diagnose.triage import Cause
 from harness.errors import HarnessError
@@ -11,9 +17,14 @@ from harness.files import write_atomically
 from harness.secrets import hide
 from harness.services.blame import Ending, describe, find_cause
 from harness.services.errors import ServerFault
-from harness.services.stacks import collect_stacks
 from harness.services.tree import ProcessTree
 from harness.terminal import printable
+
+# `npu_matrix_engine.plugin` has it print a process's stacks; any other process ignores it.
+_STACK_SIGNAL = signal.SIGURG
+_STACK_SECONDS = 0.2
+
+logger = logging.getLogger(__name__)
 
 
 class ServerProcess:
@@ -21,7 +32,7 @@ class ServerProcess:
 
     def __init__(self, tree: ProcessTree, hang_up: Callable[[], None]) -> None:
         self.tree = tree
-        self.log = Path(tree.order.log)
+        self.log = Path(tree.spec.log)
         self.served_from: int | None = None  # the log's size when the server became ready
         self.ending: Ending | None = None  # stays None if it was only stopped
         self.fault: ServerFault | None = None
@@ -60,6 +71,7 @@ class ServerProcess:
                 self._hang_up()  # first, since taking stacks wakes a stopped worker, which could answer
                 self.ending = ending
                 self.fault = self._explain(ending)  # now, before the errors of a shutdown follow the real one
+                logger.debug("%s", self.fault)
                 self.tree.stop()
             return self.fault
 
@@ -88,4 +100,34 @@ class ServerProcess:
                 write_atomically(path, stacks)
                 lines.append(f"Stacks: {path}")
         lines.append(f"Log: {self.log}")
-        return ServerFault(printable(hide(self.tree.order.secrets, "\n".join(lines))), cause)
+        return ServerFault(printable(hide(self.tree.spec.secrets, "\n".join(lines))), cause)
+
+
+def collect_stacks(processes: list[psutil.Process], log: Path) -> str:
+    """Return each process's Python stacks, which it prints to the log even from inside a native call."""
+    sections = []
+    with log.open(errors="replace") as output:
+        # Stopped ones come last, since they must be let go on, which changes what the others wait for.
+        for process in sorted(processes, key=is_stopped):
+            output.seek(0, os.SEEK_END)
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(_STACK_SIGNAL)
+                process.resume()
+            time.sleep(_STACK_SECONDS)
+            if "(most recent call first)" in (stacks := output.read()):
+                sections.append(f"==== {title(process)}\n{stacks}")
+    return "\n".join(sections)
+
+
+def is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def title(process: psutil.Process) -> str:
+    try:
+        return f"{process.name()}, pid {process.pid}"
+    except psutil.Error:
+        return f"pid {process.pid}"

@@ -16,7 +16,7 @@ from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.services.blame import Ending
 from harness.services.client import Client
-from harness.services.endpoint import Endpoint
+from harness.services.endpoint import CAPABILITIES, Endpoint, missing_capabilities
 from harness.services.errors import RequestFailed, ServerFault
 from harness.services.process import ServerProcess
 from harness.services.tree import ProcessTree
@@ -33,7 +33,7 @@ class Server(Endpoint):
     def __init__(
         self, case: Case, engine: Engine, site: LaunchContext, tree: ProcessTree, stall: float
     ) -> None:
-        client = Client(site.port, tree.order.secrets)
+        client = Client(site.port, tree.spec.secrets)
         process = ServerProcess(tree, client.hang_up)
         super().__init__(client, process, Watcher(process, client, stall))
         self.case = case
@@ -45,6 +45,11 @@ class Server(Endpoint):
         self.log = process.log
         self.folder = self.log.parent
         self.workers: list[Evidence] = []
+
+    @property
+    def capabilities(self) -> set[str]:
+        """Return what this endpoint can do, in the words of a check's `needs`."""
+        return set(CAPABILITIES).difference(missing_capabilities(self.case))
 
     @property
     def fault(self) -> ServerFault | None:

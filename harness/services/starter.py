@@ -1,26 +1,54 @@
 """Turns a case into a running server."""
 
 import json
+import logging
 import os
 import shlex
 import socket
 import tempfile
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from harness.engines.engine import Engine
 from harness.engines.launch import Launch, LaunchContext
 from harness.errors import HarnessError
-from harness.files import write_atomically
+from harness.files import ENGINE_PATH, write_atomically
 from harness.matrix.case import Case
 from harness.secrets import redact, redact_argv, scrub_nested
-from harness.services.environment import engine_environment, scratch_variables
 from harness.services.server import Server
-from harness.services.tree import Order, ProcessTree, new_supervisor
+from harness.services.tree import ProcessSpec, ProcessTree, new_supervisor
 from harness.services.warm import WarmInterpreters
 from harness.services.watchdog import stall_seconds
 from harness.terminal import Progress
+
+# Where temporary files, vLLM's sockets and the workers' evidence go. All are read late, so one warm
+# interpreter serves every case.
+_SCRATCH_VARIABLES = ("TMPDIR", "VLLM_RPC_BASE_PATH", "NPU_MATRIX_SCRATCH")
+
+# Never inherited: they differ between the processes of a run, or would give all its servers one port.
+_DROPPED = ("COLUMNS", "LINES", "VLLM_PORT", "VLLM_API_KEY", *_SCRATCH_VARIABLES)
+
+
+def engine_environment(inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
+    """All but the `scratch_variables`."""
+    env = {
+        name: value
+        for name, value in inherited.items()
+        if name not in (*_DROPPED, *launch.unset) and not name.startswith("PYTEST_")
+    }
+    env.update(launch.env)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ENGINE_PATH), env.get("PYTHONPATH")]))
+    env["PYTHONUNBUFFERED"] = "1"  # so that the last words of a killed process reach the log
+    if "VLLM_PLUGINS" in env:  # a list of the only plugins to load
+        env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], "npu_matrix"]))
+    return env
+
+
+def scratch_variables(scratch: Path) -> dict[str, str]:
+    return dict.fromkeys(_SCRATCH_VARIABLES, str(scratch))
+
 
 # What runs in place of the word "vllm", for each value of the `launcher` axis.
 _MODULES = {"serve": "vllm.entrypoints.cli.main", "external": "npu_matrix_engine.external.launcher"}
@@ -31,8 +59,17 @@ _LONGEST_TEMPORARY_FOLDER = 40
 _MOST_RESERVED = 8  # a port needs reserving only until its server listens on it
 
 
+logger = logging.getLogger(__name__)
+
+
+class Service(Protocol):
+    """A running part of a deployment: a server, or another host's share of one."""
+
+    def stop(self) -> None: ...
+
+
 class Starter:
-    """One for each process. Those that are given the same ``run`` share their warm interpreters."""
+    """Starts one engine's servers for `Deployment`. Those with the same ``run`` share warm interpreters."""
 
     hosts = 1  # that share a case's cards
 
@@ -49,18 +86,6 @@ class Starter:
             launch = self._engine.launch(case, LaunchContext.example(case))
             self._warm.hold(self._engine.python, self._warm_environment(launch))
 
-    def start(
-        self, case: Case, cards: tuple[int, ...], lease_fds: Sequence[int], folder: Path, progress: Progress
-    ) -> Server:
-        """A server that has generated a token. If it raises, nothing is left running."""
-        server = self.spawn(case, self.site(case, cards, progress), lease_fds, folder)
-        try:
-            server.wait_until_ready(progress)
-        except BaseException:
-            server.stop()
-            raise
-        return server
-
     def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> LaunchContext:
         model_path = self._engine.fetch_model(case, progress)
         name = f"npu-matrix-{uuid.uuid4().hex[:12]}"
@@ -72,15 +97,19 @@ class Starter:
         """A server that may not be ready yet, and that the caller must stop."""
         launch = self._engine.launch(case, site)
         env = engine_environment(self._inherited, launch)
-        order = Order(
+        spec = ProcessSpec(
             command=[str(self._engine.python), "-m", _MODULES[case.launcher], *launch.argv[1:]],
             env={**scratch_variables(site.scratch), **env},
             log=str(folder.absolute() / "server.log"),
             scratch=str(site.scratch),
             grace=self._engine.platform.stop_grace_seconds,
         )
-        self._write_files(order, launch)
-        return Server(case, self._engine, site, self._run(order, launch, lease_fds), self._stall)
+        self._write_files(spec, launch)
+        return Server(case, self._engine, site, self._run(spec, launch, lease_fds), self._stall)
+
+    def spawn_other_hosts(self, server: Server) -> Mapping[str, Service]:
+        """Start the rest of a server that spans hosts, and return those parts by name."""
+        return {}
 
     def close(self) -> None:
         self._warm.close()
@@ -101,29 +130,30 @@ class Starter:
         env = engine_environment(self._inherited, launch)
         return {name: value for name, value in env.items() if name not in launch.read_late}
 
-    def _run(self, order: Order, launch: Launch, lease_fds: Sequence[int]) -> ProcessTree:
+    def _run(self, spec: ProcessSpec, launch: Launch, lease_fds: Sequence[int]) -> ProcessTree:
         if self._engine.warm_start:
             env = self._warm_environment(launch)
-            tree = ProcessTree(self._warm.new_supervisor(self._engine.python, env), order, lease_fds)
+            tree = ProcessTree(self._warm.new_supervisor(self._engine.python, env), spec, lease_fds)
             if tree.pid is not None:
                 return tree
             # A cold start will fail likewise, and leave the reason in the case's log.
-            Path(order.log).write_text(
+            Path(spec.log).write_text(
                 "npu-matrix: the warm interpreter ended early, so this start is cold.\n"
             )
-        return ProcessTree(new_supervisor(), order, lease_fds)
+        return ProcessTree(new_supervisor(), spec, lease_fds)
 
-    def _write_files(self, order: Order, launch: Launch) -> None:
-        log = Path(order.log)
-        changed = {name: value for name, value in order.env.items() if self._inherited.get(name) != value}
+    def _write_files(self, spec: ProcessSpec, launch: Launch) -> None:
+        log = Path(spec.log)
+        changed = {name: value for name, value in spec.env.items() if self._inherited.get(name) != value}
         replaced = (name for name in (*changed, *launch.unset) if name in self._inherited)
         record = {
-            "command": shlex.join(redact_argv(order.command, order.env)),
-            "argv": redact_argv(launch.argv, order.env),
+            "command": shlex.join(redact_argv(spec.command, spec.env)),
+            "argv": redact_argv(launch.argv, spec.env),
             "env": redact({**launch.env, **changed}),
             "overridden": redact({name: self._inherited[name] for name in replaced}),
         }
-        text = json.dumps(scrub_nested(record, order.env), indent=1)
+        logger.debug("command: %s", record["command"])
+        text = json.dumps(scrub_nested(record, spec.env), indent=1)
         try:
             write_atomically(log.with_name("command.json"), text)
             if log.exists():  # the case's earlier server, whose fault may be why there is another

@@ -23,7 +23,7 @@ _SENT_FROM_OUTSIDE = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTE
 
 
 @dataclass(frozen=True)
-class Order:
+class ProcessSpec:
     command: list[str]  # an interpreter, "-m", a module and its arguments
     env: dict[str, str]
     log: str
@@ -62,34 +62,34 @@ def detach(command: list[str], endpoint: socket.socket, env: dict[str, str] | No
 class ProcessTree:
     """A server's processes, from the order to start them until the last is gone."""
 
-    def __init__(self, channel: socket.socket, order: Order, lease_fds: Sequence[int]) -> None:
+    def __init__(self, channel: socket.socket, spec: ProcessSpec, lease_fds: Sequence[int]) -> None:
         """Returns once the server has a `pid`, or will never have one."""
-        self.order = order
+        self.spec = spec
         self.ended = threading.Event()  # the server has; its workers may take a moment more
         self._channel = channel
-        self._news: dict[str, int] = {}
-        self._heard = threading.Event()
+        self._status: dict[str, int] = {}
+        self._status_received = threading.Event()
         self._listener = threading.Thread(target=self._listen, args=(lease_fds,), daemon=True)
         self._listener.start()
         try:
-            self._heard.wait(_START_SECONDS)
+            self._status_received.wait(_START_SECONDS)
         finally:
             if self.pid is None:
                 self.stop()
 
     @property
     def pid(self) -> int | None:
-        return self._news.get("server")
+        return self._status.get("server")
 
     def how_it_ended(self) -> str:
-        status = self._news.get("status")
+        status = self._status.get("status")
         if status is None:
             return "lost its supervisor"
         return f"exited with code {status}" if status >= 0 else f"was killed by signal {-status}"
 
     def was_killed(self) -> bool:
         """Return whether something outside the server has ended it."""
-        status = self._news.get("status")
+        status = self._status.get("status")
         return self.ended.is_set() and (status is None or -status in _SENT_FROM_OUTSIDE)
 
     def processes(self) -> list[psutil.Process]:
@@ -110,16 +110,16 @@ class ProcessTree:
     def _listen(self, lease_fds: Sequence[int]) -> None:
         with self._channel, contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
             socket.send_fds(self._channel, [b"\n"], lease_fds)
-            order = {**asdict(self.order), "secrets": self.order.secrets}
-            self._channel.sendall(json.dumps(order).encode() + b"\n")
+            spec = {**asdict(self.spec), "secrets": self.spec.secrets}
+            self._channel.sendall(json.dumps(spec).encode() + b"\n")
             for line in lines:
-                self._news.update(json.loads(line))
-                self._heard.set()
-                if "status" in self._news:
+                self._status.update(json.loads(line))
+                self._status_received.set()
+                if "status" in self._status:
                     self.ended.set()
-        if "clear" not in self._news:  # both supervisors were killed
+        if "clear" not in self._status:  # both supervisors were killed
             with contextlib.suppress(KeyError, ProcessLookupError):
-                os.killpg(self._news["supervisor"], signal.SIGKILL)
-            shutil.rmtree(self.order.scratch, ignore_errors=True)
+                os.killpg(self._status["supervisor"], signal.SIGKILL)
+            shutil.rmtree(self.spec.scratch, ignore_errors=True)
         self.ended.set()
-        self._heard.set()
+        self._status_received.set()

@@ -14,8 +14,7 @@ from harness.diagnose.signatures import announces_death
 from harness.errors import HarnessError
 from harness.services.blame import Ending
 from harness.services.client import Client
-from harness.services.process import ServerProcess
-from harness.services.stacks import is_stopped, title
+from harness.services.process import ServerProcess, is_stopped, title
 
 STALL_VARIABLE = "NPU_MATRIX_STALL_SECONDS"
 

@@ -242,7 +242,7 @@ def test_the_shipped_task_is_the_one_that_its_baseline_was_recorded_on(run_folde
 
 
 def test_the_plugin_imports_no_large_library():
-    code = "import sys, harness.plugin.accuracy; print(*{name.partition('.')[0] for name in sys.modules})"
+    code = "import sys, harness.plugin.reports; print(*{name.partition('.')[0] for name in sys.modules})"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not {"lm_eval", "datasets", "numpy", "torch", "transformers"} & set(imported.stdout.split())
 

@@ -53,10 +53,9 @@ class Machine:
             SimpleNamespace(engine=self.engine),
             self.folder,
             self.folder / f"run{self.runs}",
-            print,
         )
         References(*arguments).prepare(make_case())
-        return References(*arguments).choose(make_case(), start=None)
+        return References(*arguments).choose(make_case(), deployment=None, starter=None)
 
     @property
     def starts(self):
@@ -70,7 +69,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(
         host, "find_packages", lambda _, *names: {name: machine.site / name for name in names}
     )
-    monkeypatch.setattr(choice, "choose_peer", lambda planner, case: None)
+    monkeypatch.setattr(choice, "choose_other_case", lambda planner, case: None)
     return machine
 
 

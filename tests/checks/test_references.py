@@ -1,7 +1,7 @@
 """The stand-in engine has no transformers, so its references come from other cases or from records."""
 
+from contextlib import contextmanager
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 
@@ -40,26 +40,29 @@ class Bench:
         launch = Launch(("vllm", "serve"), {})
         self.engine = SimpleNamespace(describe=self.versions.copy, launch=lambda case, site: launch)
         self.engine.platform = SimpleNamespace(chip="a2")
-        self.launches = 0
+        self.launches = self.stops = 0
         self.faults = []  # one for each of the next launches
         self.error = lambda step: 0
 
     def new_run(self):
-        self.run = peer.PeerReferences(self.engine, Cache(self.folder / "results"), print)
+        self.run = peer.OtherCaseReferences(self.engine, Cache(self.folder / "results"))
         self.run.forget_failures()
         return self
 
     def get(self):
         return self.run.get(make_case(), self.weights, self.start)
 
+    @contextmanager
     def start(self):
         self.launches += 1
         if self.faults:
             raise self.faults.pop()
         self.server = FakeServer()
         self.server.logprob_error = self.error
-        self.server.stop = Mock()
-        return self.server
+        try:
+            yield self.server
+        finally:
+            self.stops += 1
 
 
 @pytest.fixture
@@ -74,7 +77,7 @@ def test_a_case_that_fails_its_own_checks_is_launched_once_in_each_run(bench):
     for _ in range(2):
         with pytest.raises(HarnessError, match="toy-tp1 failed its own checks: Logprobs of a lone request"):
             bench.get()
-    assert bench.launches == bench.server.stop.call_count == 1
+    assert bench.launches == bench.stops == 1
     bench.error = lambda step: 0
     assert bench.new_run().get().source == "the case toy-tp1"
 

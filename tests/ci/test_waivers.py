@@ -23,7 +23,6 @@ AXES = {"model": "m", "kind": {kind: {"env": {"KIND": kind}} for kind in KINDS}}
 SUITE = """
 import pytest
 from harness.errors import HarnessError
-from harness.results.attempt import NotJudged
 from harness.services.errors import ServerFault
 from harness.diagnose.triage import Cause
 
@@ -36,9 +35,9 @@ def test_first(case):
         raise ServerFault("it died", Cause(kind="product", title="A crash", remedy="", text="the old bug"))
     assert kind == "fixed", "a new bug" if kind == "other_words" else "The Old Bug"
 
-def test_second(case):
+def test_second(case, request):
     if case.axes["kind"] == "crash":
-        raise NotJudged("no server")
+        request.getfixturevalue("server")
     assert case.axes["kind"] != "other_check", "the old bug"
 """
 WAIVERS = """

@@ -9,11 +9,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.cards.leases import Lease
 from harness.engines.detect import open_engine
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
 from harness.platforms.platform import Options
+from harness.services.deployment import MAIN, Deployment
 from harness.services.errors import ServerFault
 from harness.services.starter import Starter
 from tests.services.processes import alive
@@ -33,7 +35,7 @@ def starter():
 def start(starter, tmp_path):
     def start(case_id, matrices=SHIPPED / "matrices", starter=starter):
         case = Planner(load_matrices([matrices]), BACKEND, None).case(case_id)
-        server = starter.start(case, tuple(range(case.cards)), [], tmp_path, print)
+        server = Deployment(case, Lease(tuple(range(case.cards)), ()), tmp_path).start(MAIN, starter, case)
         stack.callback(server.stop)
         return server
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.cards.leases import Lease
 from harness.cli.main import main
 from harness.engines.cpu.engine import CpuEngine
 from harness.errors import HarnessError
@@ -14,9 +15,10 @@ from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
 from harness.platforms.cpu import CpuPlatform
 from harness.platforms.platform import Options
+from harness.services.deployment import MAIN, Deployment
 from harness.services.multinode import member as link
 from harness.services.multinode.follower import Follower
-from harness.services.multinode.leader import GroupStarter
+from harness.services.multinode.leader import GroupStarter, RemoteNode
 from harness.services.multinode.member import Member, fingerprint
 
 NEVER_READY = "echo pid $$; exec sleep 60"
@@ -49,7 +51,7 @@ class Host:
 
     def lead(self):
         with closing(GroupStarter(self.planner.engine, self.member)) as starter:
-            starter.start(self.case, (0,), (), Path.cwd(), print)
+            Deployment(self.case, Lease((0,), ()), Path.cwd()).start(MAIN, starter, self.case)
 
     def follow(self):
         Follower(self.member, self.planner, print).follow(self.case, 1)
@@ -138,3 +140,21 @@ def test_a_followers_log_gives_the_cause_of_the_leaders_fault(background, port):
         Host(port, 0).lead()
     cause = raised.value.cause
     assert (cause.kind, cause.title, cause.line) == ("configuration", "npu_swiglu is not emulated", None)
+
+
+def test_stopping_a_nodes_service_ends_its_engine_and_keeps_the_follower(background, port):
+    leader = Host(port, 0)
+    with leader.member.listen() as listener:
+        following = background(Host(port, 1).follow)
+        with closing(link.Link(listener.accept()[0])) as ours:
+            ours.receive()
+            order = {"case": leader.case.id, "name": "n", "count": 2, "leader": "127.0.0.2", "ports": [1, 2]}
+            order["fingerprint"] = fingerprint(leader.planner.engine, leader.case)
+            for _ in range(2):
+                node = RemoteNode(ours, order)
+                while "log" not in ours.receive():
+                    pass
+                node.stop()
+                assert ours.receive()["ended"] == "which stopped its engine"
+            ours.send(done=True)
+            following.result()

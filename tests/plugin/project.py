@@ -91,9 +91,9 @@ class Project:
         self.write(".github/pools.yaml", POOLS)
         for name, text in PACKAGED.items():
             write_atomically(folder / "packaged" / name, text)
-        for module in ("harness.results.suites", "harness.cli.run", "harness.plugin.collection"):
+        for module in ("harness.selection", "harness.cli.run"):
             monkeypatch.setattr(f"{module}.PACKAGED", folder / "packaged")
-        for module in ("harness.plugin.state", "harness.cli.narrow"):
+        for module in ("harness.plugin.session", "harness.cli.narrow"):
             monkeypatch.setattr(f"{module}.open_engine", NoEngine)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
         monkeypatch.setenv("NPU_MATRIX_CACHE", str(folder / "cache"))

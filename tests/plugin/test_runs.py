@@ -22,8 +22,9 @@ def test_last(server, measured):
     measured["name"] = server.name
 
 @pytest.mark.check(may_damage=True)
-def test_answer(case, server, measured):
+def test_answer(case, server, measured, progress):
     measured["name"] = server.name
+    progress(f"the token is {case.env.get('HF_TOKEN')}")
     assert case.axes["kind"] == "sound", f"expected 4, saw {case.env['HF_TOKEN']}"
 
 @pytest.mark.check(when=lambda case: case.sleep)
@@ -45,6 +46,9 @@ def test_a_run_launches_once_for_each_case_and_explains_what_went_wrong(standin_
     assert "test_answer: expected 4, saw ***" in run.output
     assert "--case toy-wrong --matrix=matrices/matrix1.yaml" in run.output
     assert SECRET not in run.output + "".join(f.read_text() for f in run.results.rglob("*") if f.is_file())
+    debug_log = (run.results / "debug.log").read_text()
+    assert "toy-sound: main is ready at http://127.0.0.1:" in debug_log
+    assert "toy-wrong: the token is ***" in debug_log
     junit = ElementTree.parse(run.results / "junit.xml").find("testsuite").attrib
     assert (junit["tests"], junit["failures"], junit["errors"]) == ("6", "1", "2")
 

@@ -113,3 +113,25 @@ def test_lf_runs_what_failed_even_outside_the_cover(project):
     assert again.record.ended
     [case] = again.record.cases
     assert (case.id, case.outcome, case.not_run) == ("m-tp2", "passed", ["test_label", "test_accuracy"])
+
+
+def test_a_check_whose_need_is_lacking_is_named_and_leaves_its_case_whole(project):
+    axes = "parallel: tp2, launcher: [serve, external]"
+    project.write("matrices/m.yaml", MATRIX.replace("parallel: [tp1, tp2]", axes))
+    suite = """
+        pytestmark = pytest.mark.check(needs="chat")
+        @pytest.mark.check(needs=["streaming"])
+        def test_stream(case): pass
+    """
+    run = project.run(suite=suite)
+    serve, external = sorted(run.record.cases, key=lambda case: case.axes["launcher"], reverse=True)
+    assert ("test_stream" in outcomes(serve), serve.left_out) == (True, {})
+    assert "test_stream" not in outcomes(external)
+    assert external.left_out == {"test_stream": "needs streaming: the external launcher does not stream"}
+    assert run.record.verdict.whole
+
+
+def test_an_unknown_need_is_refused_with_its_place(project):
+    run = project.run(suite='@pytest.mark.check(needs={"streming"})\ndef test_it(case): pass')
+    assert run.exit_code == pytest.ExitCode.USAGE_ERROR
+    assert "test_own.py:2: check() knows no need 'streming'. Did you mean 'streaming'?" in run.output

@@ -4,7 +4,7 @@ import itertools
 
 from harness.accuracy.score import Score
 from harness.diagnose.triage import Cause
-from harness.results.record import CaseResult, CheckResult, Run, Space
+from harness.results.record import CaseResult, CheckResult, DeclaredAxes, Run
 
 START = 1_700_000_000.0
 CRASH = Cause(
@@ -50,7 +50,7 @@ def large_run(count):
         case = result("failed" if broken else "passed", fields=fields, **dict(zip(axes, labels, strict=True)))
         case.checks[1].scores = [score(0.8 - number % 7 / 300)]
         cases.append(case)
-    return run_of(*cases, spaces=[Space(matrix="demo", axes=axes)])
+    return run_of(*cases, spaces=[DeclaredAxes(matrix="demo", axes=axes)])
 
 
 def score(value, passed=True):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness.cli.main import main
-from harness.results.record import CheckResult, Space
+from harness.results.record import CheckResult, DeclaredAxes
 from tests.results.runs import CRASH, START, large_run, result, run_of, score
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></pre><script>document.title='ran'</script>"
@@ -121,7 +121,7 @@ def test_changes_are_found_across_an_upgrade(report):
 def test_a_pair_counts_only_if_a_case_proved_its_label_and_was_judged(report):
     wrong_label = {"checks": [CheckResult(name="test_label", outcome="failed")]}
     axes = {"model": ["m"], "graph": ["eager", "acl"], "sleep": [0, 1, 2]}
-    space = Space(matrix="demo", axes=axes, impossible=[("graph", "acl", "sleep", 2, "no such thing")])
+    space = DeclaredAxes(matrix="demo", axes=axes, impossible=[("graph", "acl", "sleep", 2, "no such thing")])
     cases = [
         result(graph="eager", sleep=0),
         result("failed", graph="eager", sleep=1),

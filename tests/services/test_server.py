@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from harness.cards.leases import Lease
 from harness.engines.detect import open_engine
 from harness.errors import HarnessError
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
 from harness.platforms.platform import Options
 from harness.services import watchdog
+from harness.services.deployment import MAIN, Deployment
 from harness.services.errors import EngineFailed, RequestFailed, ServerFault
 from harness.services.starter import Starter
 from tests.services.processes import alive, wait_for
@@ -24,7 +26,7 @@ from tests.services.processes import alive, wait_for
 @pytest.fixture
 def start(standin_host, monkeypatch, tmp_path):
     monkeypatch.setattr(watchdog, "_LOOK_SECONDS", 0.05)
-    monkeypatch.setattr("harness.services.stacks._STACK_SECONDS", 0)
+    monkeypatch.setattr("harness.services.process._STACK_SECONDS", 0)
 
     def start(warm=False, settings="", **env):
         for name, value in (standin_host.env | env).items():
@@ -36,7 +38,7 @@ def start(standin_host, monkeypatch, tmp_path):
         engine.warm_start = warm
         case = Planner(load_matrices([matrix]), engine, None).case("toy-dp2-eager-nz0")
         starter = stack.enter_context(contextlib.closing(Starter(engine)))
-        server = starter.start(case, (0, 1), [], tmp_path / "case", print)
+        server = Deployment(case, Lease((0, 1), ()), tmp_path / "case").start(MAIN, starter, case)
         stack.callback(server.stop)
         return server
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness.services.stacks import collect_stacks
-from harness.services.tree import Order, ProcessTree, new_supervisor
+from harness.services.process import collect_stacks
+from harness.services.tree import ProcessSpec, ProcessTree, new_supervisor
 from tests.services.processes import alive, wait_for
 
 TOKEN = "hf_not_for_logs"
@@ -44,12 +44,12 @@ class Launched:
         self.log, self.scratch, self.lock = folder / "log", folder / "scratch", folder / "card"
         self.log.touch()
         command = [sys.executable, "-S", "-c", STUBBORN, str(self.segment)]
-        self.order = Order(command, {"HF_TOKEN": TOKEN}, str(self.log), str(self.scratch), grace=0.05)
+        self.spec = ProcessSpec(command, {"HF_TOKEN": TOKEN}, str(self.log), str(self.scratch), grace=0.05)
 
     def start(self):
         with self.lock.open("w") as lease:
             fcntl.flock(lease, fcntl.LOCK_EX)
-            self.tree = ProcessTree(new_supervisor(), self.order, [lease.fileno()])
+            self.tree = ProcessTree(new_supervisor(), self.spec, [lease.fileno()])
         self.note(self.tree.pid)
         return self
 
@@ -130,7 +130,7 @@ def test_stacks_are_had_even_from_a_stopped_process(launched):
 def run_script(folder, script, *arguments):
     (folder / "log").open("a").close()
     command = [sys.executable, "-S", "-c", f"import os, time\n{script}", *arguments]
-    order = Order(command, {"HF_TOKEN": TOKEN}, str(folder / "log"), str(folder / "scratch"), grace=0)
+    order = ProcessSpec(command, {"HF_TOKEN": TOKEN}, str(folder / "log"), str(folder / "scratch"), grace=0)
     return ProcessTree(new_supervisor(), order, [])
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from harness.files import ENGINE_PATH
-from harness.services.tree import Order, ProcessTree
+from harness.services.tree import ProcessSpec, ProcessTree
 from harness.services.warm import WarmInterpreters
 from tests.services.processes import alive, wait_for
 
@@ -34,7 +34,7 @@ def run(tmp_path):
         env = {"PYTHONPATH": os.pathsep.join([str(ENGINE_PATH), str(tmp_path)]), **settings}
         log, scratch = tmp_path / "log", str(tmp_path / "scratch")
         log.write_text("")
-        order = Order(
+        order = ProcessSpec(
             ["python", "-m", "fake_server", "serve"], {**env, "TMPDIR": scratch}, str(log), scratch, 0
         )
         tree = ProcessTree(warm.new_supervisor(Path(sys.executable), env), order, [])

@@ -7,9 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.cards.dispatcher import Dispatcher
-from harness.cards.durations import Durations
 from harness.cards.leases import Lease
-from harness.cards.packing import Job
+from harness.cards.scheduler import job_for
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.planning.planner import Planner
@@ -38,8 +37,7 @@ class Follower:
             dispatcher = held.enter_context(
                 closing(Dispatcher(self._engine.platform, card_limit, self._progress))
             )
-            width = min(case.cards, dispatcher.capacity)
-            lease = dispatcher.wait_for(Job(case.id, width, Durations(self._engine).seconds(case)))
+            lease = dispatcher.wait_for(job_for(case, self._engine, dispatcher.capacity))
             held.callback(lease.release)
             self._progress(f"node {self._member.rank} joins the leader at {self._member.leader}")
             link = held.enter_context(closing(Link(self._member.connect())))
@@ -47,8 +45,10 @@ class Follower:
             folder = Path(held.enter_context(tempfile.TemporaryDirectory()))  # the leader keeps the log
             engine = held.enter_context(ExitStack())
             link.send(rank=self._member.rank)
-            while order := _next_order(link):
+            while "done" not in (message := _receive(link)):
                 engine.close()
+                if not (order := message.get("start")):  # so it was "stop"
+                    continue
                 try:
                     server = self._spawn(starter, order, lease, link.address, folder)
                 except HarnessError as error:
@@ -75,14 +75,14 @@ class Follower:
         return starter.spawn(case, site, lease.fds, folder)
 
 
-def _next_order(link: Link) -> Message | None:
+def _receive(link: Link) -> Message:
     try:
         message = link.receive()
     except LinkLost as lost:
         raise HarnessError(f"the leader {lost}, so this node has stopped.") from None
     if "refused" in message:
         raise HarnessError(f"the leader refused this node: {message['refused']}.")
-    return message.get("start")
+    return message
 
 
 def _relay(server: Server, link: Link, launch: str) -> None:

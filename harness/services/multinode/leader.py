@@ -4,7 +4,6 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +22,20 @@ from harness.terminal import Progress
 _PARTING_SECONDS = 90  # for a follower to stop its engine and send the end of its log
 
 
+class RemoteNode:
+    """The service that a follower runs: its share of a server."""
+
+    def __init__(self, link: Link, order: Message) -> None:
+        self._link = link
+        link.send(start=order)
+
+    def stop(self) -> None:
+        self._link.send(stop=True)  # the follower obeys in turn, so before any later start
+
+
 class GroupStarter(Starter):
+    """Starts servers over the hosts of a group, as its leader."""
+
     def __init__(self, engine: Engine, member: Member) -> None:
         super().__init__(engine)
         self.hosts = member.hosts
@@ -53,26 +65,26 @@ class GroupStarter(Starter):
         node = self._member.node(count, self._address, self._free_ports(), self._address)
         return replace(site, cards=cards[: case.cards // count], node=node)
 
-    def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
-        if not (node := site.node):
-            return super().spawn(case, site, lease_fds, folder)
+    def spawn_other_hosts(self, server: Server) -> dict[str, RemoteNode]:
+        if not (node := server.site.node):
+            return {}
         order = {
-            "case": case.id,
-            "fingerprint": fingerprint(self._engine, case),
-            "name": site.served_name,
+            "case": server.case.id,
+            "fingerprint": fingerprint(server.engine, server.case),
+            "name": server.name,
             "count": node.count,
             "leader": node.leader,
             "ports": node.ports,
         }
-        server = super().spawn(case, site, lease_fds, folder)
         with self._changed:
             self._server = server
             lost = dict(self._lost)
+        nodes = {}
         for rank in range(1, node.count):
             if rank in lost:
                 server.fail(Ending(lost[rank], from_outside=True))
-            self._links[rank].send(start=order)
-        return server
+            nodes[f"node-{rank}"] = RemoteNode(self._links[rank], order)
+        return nodes
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

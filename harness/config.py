@@ -1,0 +1,81 @@
+"""What the user asked of one run."""
+
+import argparse
+import os
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.accuracy.plan import AccuracyConfig
+from harness.engines.engine import Engine
+from harness.files import nearby
+from harness.matrix.case import Case
+from harness.planning.options import ENGINE_OPTIONS, OPTIONS, to_argv
+
+
+def new_run_folder() -> Path:
+    """Return a folder for a run that names none. It is not made yet."""
+    return Path("results", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The options of a run, and what follows from them."""
+
+    option: argparse.Namespace  # see `planning.options`
+    folder: Path
+    command: Sequence[str]  # how a command that runs a case again begins
+    planning_only: bool = False
+    planned_cards: int | None = None  # in a worker: the controller's count, so that both plan alike
+
+    def count_cards(self, engine: Engine, hosts: int) -> int | None:
+        """Return how many cards the plan may use, or None for any number."""
+        limit: int | None = self.option.cards
+        if self.planned_cards or self.planning_only:
+            return self.planned_cards or limit
+        # Busy and unhealthy cards count, so that the plan does not shrink in silence.
+        present = len(engine.platform.cards())
+        return min(present, limit or present) * hosts
+
+    def reproduce(self, case: Case) -> str:
+        """Return the command that runs this case again as it ran here."""
+        words = [*self.command, "--case", case.id]
+        if self.option.matrix:
+            words.append(f"--matrix={nearby(case.matrix.path)}")
+        words += self._arguments(*ENGINE_OPTIONS, "--tier", "--baselines", "--cold", "--record")
+        return shlex.join(words)
+
+    def pointers(self, case: Case, log: str | None) -> str:
+        """Return the lines that end a failure's message. `log` is relative to the run's folder."""
+        lines = ["", ""]
+        if log:
+            lines.append(f"Log: {self.folder / log}")
+        return "\n".join([*lines, f"Reproduce: {self.reproduce(case)}"])
+
+    def accuracy(self, case: Case, engine: Engine) -> AccuracyConfig:
+        """Return what the options mean for the case's tasks."""
+        accept = ["npu-matrix", "baseline", "accept", "results/latest", *self._arguments("--baselines")]
+        return AccuracyConfig(
+            run_folder=self.folder,
+            baselines=self.option.baselines,
+            chip=engine.platform.chip or engine.platform.name,
+            recording=self.option.record,
+            every_item=self.option.tier == "weekly",
+            how_to_record=f"  {self.reproduce(case)} --record\n  {shlex.join(accept)}",
+            versions=engine.describe(),
+        )
+
+    def _arguments(self, *names: str) -> list[str]:
+        """Return those of the options that differ from their defaults, with short paths."""
+        words = []
+        for name in names:
+            for word in to_argv(self.option, name):
+                value = word.partition("=")[2]
+                if Path(value).is_absolute():
+                    value = str(nearby(Path(value)))
+                    word = f"{name}={value}"
+                if value != OPTIONS[name].get("default"):
+                    words.append(word)
+        return words

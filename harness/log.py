@@ -1,0 +1,54 @@
+"""Where `logging` goes during a run: INFO to the terminal, and everything to debug.log."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+FILE_NAME = "debug.log"
+
+_TERMINAL_FORMAT = logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
+_FILE_FORMAT = logging.Formatter("%(asctime)s pid %(process)d %(levelname)s %(name)s: %(message)s")
+
+
+class _Handler(logging.Handler):
+    """Writes each record in one call, so that the processes of a run can share a descriptor."""
+
+    def __init__(self, descriptor: int, clean: Callable[[str], str]) -> None:
+        super().__init__()
+        self._descriptor = descriptor
+        self._clean = clean
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # a closed pipe or a full disk must not change a verdict
+            os.write(self._descriptor, f"{self._clean(self.format(record))}\n".encode())
+
+
+@contextlib.contextmanager
+def logging_to(folder: Path, clean: Callable[[str], str], *, quiet: bool, append: bool) -> Iterator[None]:
+    """Log to standard error and to the run's folder inside this block. `clean` hides the secrets."""
+    logger = logging.getLogger("harness")
+    with contextlib.ExitStack() as stack:
+
+        def add(descriptor: int, level: int, formatter: logging.Formatter) -> None:
+            stack.callback(os.close, descriptor)
+            handler = _Handler(descriptor, clean)
+            handler.setLevel(level)
+            handler.setFormatter(formatter)
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+
+        folder.mkdir(parents=True, exist_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        if not append:
+            flags |= os.O_TRUNC
+        add(os.open(folder / FILE_NAME, flags, 0o666), logging.DEBUG, _FILE_FORMAT)
+        if not quiet:
+            add(os.dup(2), logging.INFO, _TERMINAL_FORMAT)  # a copy: pytest redirects 2 while a check runs
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.DEBUG)
+        # The root logger's handlers, such as pytest's --log-file, would get the text with its secrets.
+        stack.callback(setattr, logger, "propagate", logger.propagate)
+        logger.propagate = False
+        yield

@@ -1,0 +1,70 @@
+"""The steps of `Runner.prepare`. Work that cases share is done once, and so is a step that fails."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from harness.accuracy.lm_eval_proxy import DatasetUnavailable, running_lm_eval
+from harness.accuracy.plan import plan_task, select_tasks
+from harness.config import RunConfig
+from harness.engines.engine import Engine
+from harness.errors import HarnessError
+from harness.lint.files import findings_by_case
+from harness.matrix.case import Case
+from harness.matrix.catalog import confirm_dtype
+
+logger = logging.getLogger(__name__)
+
+
+class Preparation(ExitStack):
+    """Readies the engine, models and tasks of a run. Closing it ends lm-eval's process."""
+
+    def __init__(self, config: RunConfig, engine: Engine) -> None:
+        super().__init__()
+        self._config = config
+        self._engine = engine
+        self._unavailable: dict[str, HarnessError] = {}  # by the model's source
+        self._loaded_tasks: set[str] = set()
+
+    def check_engine(self) -> None:
+        """Raise HarnessError if no case could be judged here."""
+        if sys.flags.optimize:
+            raise HarnessError("Python runs with -O or PYTHONOPTIMIZE, which would turn every check off.")
+        self._engine.prepare(logger.info)
+
+    def lint(self, cases: Sequence[Case]) -> None:
+        """Find the settings of these cases that the engine does not read."""
+        self._findings = findings_by_case(self._engine, cases)
+
+    def require_live_settings(self, case: Case) -> None:
+        """Raise HarnessError if `lint` found such a setting in this case."""
+        if findings := self._findings.get(case.id):
+            raise HarnessError("\n".join(f"{finding.place}: {finding.message}" for finding in findings))
+
+    def fetch_model(self, case: Case) -> None:
+        """Download or generate the weights, and confirm that they have the planned dtype."""
+        source = case.model.source or case.model_name
+        if source in self._unavailable:
+            raise self._unavailable[source]
+        try:
+            folder = self._engine.fetch_model(case, logger.info)
+        except HarnessError as error:
+            self._unavailable[source] = error
+            raise
+        confirm_dtype(case, folder)
+
+    def load_tasks(self, case: Case) -> None:
+        """Load the model's tasks, and confirm that each can be compared with its baseline."""
+        if not case.model.tasks:
+            return
+        config = self._config.accuracy(case, self._engine)
+        runnable, _ = select_tasks(case, config)
+        for task in runnable:
+            if not self._loaded_tasks:
+                self.enter_context(running_lm_eval(self._config.folder))
+            if task.name not in self._loaded_tasks:
+                self._loaded_tasks.add(task.name)
+                logger.info("loading the task %s", task.name)
+            with suppress(DatasetUnavailable):  # the accuracy check reports it, and the others still run
+                plan_task(case, task, config)

@@ -1,0 +1,190 @@
+"""A run, from top to bottom: plan, prepare, lease, launch, check and record.
+
+pytest selects the checks and calls them. `harness.plugin` calls these stages from its hooks.
+"""
+
+import logging
+import time
+from collections.abc import Collection
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
+
+from harness.cards.dispatcher import Dispatcher
+from harness.cards.leases import Lease
+from harness.cards.scheduler import Grant, job_for
+from harness.config import RunConfig
+from harness.engines.engine import Engine
+from harness.errors import HarnessError
+from harness.matrix.case import Case
+from harness.matrix.loading import load_matrices
+from harness.planning.planner import Planner
+from harness.preparation import Preparation
+from harness.references.choice import Choice, References
+from harness.results.attempt import Attempt, Failed, NotJudged, Problem, cleaner, waiver_of
+from harness.results.record import CaseFacts, case_folder
+from harness.results.recorder import Recorder, Update
+from harness.results.waivers import Waivers, read_waivers
+from harness.selection import REFERENCE, TASKS, Selection, plan_cases
+from harness.services.deployment import MAIN, Deployment, retry_once
+from harness.services.errors import ServerFault
+from harness.services.server import Server
+from harness.services.starter import Starter
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    """The stages that all cases share. The controller and each worker have one."""
+
+    def __init__(self, config: RunConfig, engine: Engine, starter: Starter, selection: Selection) -> None:
+        self.config = config
+        self.engine = engine
+        self.starter = starter
+        self.selection = selection
+        self.problems: dict[str, str] = {}  # by case ID: why it could not be prepared
+        self.grants: dict[str, Grant] = {}  # by case ID: what the controller has leased for this worker
+        self.cleanup = ExitStack()
+        self.cleanup.callback(starter.close)
+
+    def plan(self, failed_last_time: Collection[str]) -> None:
+        """Stage 1. Read the matrices, and choose the cases that this engine and host can run."""
+        option = self.config.option
+        matrices = load_matrices(option.matrix)
+        self.planner = Planner(
+            matrices, self.engine, self.config.count_cards(self.engine, self.starter.hosts)
+        )
+        self.planned = plan_cases(self.planner, option, failed_last_time, self.selection)
+        self.references = References(self.planner, option.baselines, self.config.folder, option.record)
+        self.waivers = Waivers(read_waivers(), self.engine)
+
+    def prepare(self) -> Recorder:
+        """Stage 2, in the controller. Do all that needs no card, and return the run's empty record."""
+        cases = list(self.selection.selected)
+        preparation = self.cleanup.enter_context(Preparation(self.config, self.engine))
+        preparation.check_engine()
+        self.starter.warm_up(cases[0])
+        preparation.lint(cases)
+        for case in cases:
+            try:
+                preparation.require_live_settings(case)
+                preparation.fetch_model(case)
+                if TASKS in self.selection.needs[case]:
+                    preparation.load_tasks(case)
+                if REFERENCE in self.selection.needs[case]:
+                    self.references.prepare(case)
+            except HarnessError as error:  # it fails this case alone
+                self.problems[case.id] = str(error)
+        return Recorder(self.config, self.planner, self.planned, self.selection, self.waivers)
+
+    @cached_property
+    def dispatcher(self) -> Dispatcher:
+        dispatcher = Dispatcher(self.engine.platform, self.config.option.cards, logger.info)
+        return self.cleanup.enter_context(closing(dispatcher))
+
+    def lease(self, case: Case) -> Lease:
+        """Stage 3. Return the case's cards, once they are free."""
+        if case.id in self.grants:
+            return self.grants[case.id].join()
+        return self.dispatcher.wait_for(job_for(case, self.engine, self.dispatcher.capacity))
+
+
+class CaseRun:
+    """The stages of one case, in the process that runs it. All of the case's checks share it."""
+
+    def __init__(self, runner: Runner, case: Case) -> None:
+        self.runner = runner
+        self.case = case
+        self.folder = case_folder(runner.config.folder, case.id)
+        self.facts = CaseFacts()
+        self.choice = Choice()
+        self._deployment: Deployment | None = None
+        self._check = ""  # the one that is running
+        self._lost: NotJudged | None = None  # set once the case has no usable server
+
+    def begin(self, check: str) -> None:
+        """Note which check runs. A rerun of the one that lost the server gets a new server."""
+        logger.debug("%s: %s begins", self.case.id, check)
+        self._check = check
+        if self._lost and self._lost.check == check:
+            self._lost = None
+            self.stop_services()
+        if self.case.id in self.runner.problems:
+            self.launch()  # fails with that cause, whichever fixture comes first
+
+    def launch(self) -> Server:
+        """Stage 4. Return the case's server. The first call leases cards and starts the services."""
+        if self._lost:
+            raise self._lost.with_traceback(None)
+        try:
+            deployment = self._deployment or self._deploy()
+            if MAIN not in deployment.servers:
+                self.facts.log = str(self.folder.relative_to(self.runner.config.folder) / "server.log")
+                with self.facts.timing("launch"):
+                    retry_once(
+                        partial(deployment.start, MAIN, self.runner.starter, self.case), self._may_retry
+                    )
+        except BaseException as error:
+            self._give_up(error, None)
+            raise
+        return deployment.servers[MAIN]
+
+    def _deploy(self) -> Deployment:
+        if problem := self.runner.problems.get(self.case.id):
+            raise HarnessError(problem)
+        with self.facts.timing("waiting"):
+            lease = self.runner.lease(self.case)
+        self._deployment = Deployment(self.case, lease, self.folder)
+        self.facts.cards = list(lease.cards)
+        self.facts.started = time.time()
+        if REFERENCE in self.runner.selection.needs[self.case]:
+            with self.facts.timing("reference"):
+                self.choice = self.runner.references.choose(self.case, self._deployment, self.runner.starter)
+        return self._deployment
+
+    def _may_retry(self, fault: ServerFault) -> bool:
+        if self.facts.retried_after:
+            return False
+        self.facts.retried_after = fault.cause
+        return True
+
+    def check(self, attempt: Attempt, failed: Failed) -> list[Problem]:
+        """Stage 5. Add what a check raised to its attempt, and return the problems, waived or not."""
+        problems = failed.problems(partial(self.runner.waivers.find, self.case, attempt.name))
+        attempt.problems += problems
+        if isinstance(failed.error, ServerFault):
+            self._give_up(failed.error, waiver_of(problems))
+        return problems
+
+    def _give_up(self, error: BaseException, waiver: str | None) -> None:
+        """Leave the later checks unjudged. The waiver of a crash covers them too."""
+        self._lost = self._lost or NotJudged.after(error, self._check)
+        if self._lost.check == self._check:
+            self._lost.waiver = waiver
+        if isinstance(error, ServerFault):
+            self.facts.cause = self.facts.cause or error.cause
+
+    def record(self, attempt: Attempt) -> Update:
+        """Stage 6. Return what is known of the check and the case so far, for the controller's record."""
+        self._keep_evidence()
+        return Update.of(attempt, self.facts, cleaner(self.case))
+
+    def _keep_evidence(self) -> None:
+        if self._deployment and (server := self._deployment.servers.get(MAIN)) and server.workers:
+            self.facts.evidence = [worker.as_dict() for worker in server.workers]
+
+    def stop_services(self) -> None:
+        """Stop the services and keep the cards, so that the next check gets a new server."""
+        self._keep_evidence()
+        if self._deployment:
+            with self.facts.timing("stop"):
+                self._deployment.stop()
+
+    def close(self) -> None:
+        """Stop the services, and free the cards."""
+        try:
+            self.stop_services()
+        finally:
+            if deployment := self._deployment:
+                self._deployment, self.choice = None, Choice()
+                self.facts.ended = time.time()
+                deployment.lease.release()
