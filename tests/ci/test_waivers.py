@@ -144,4 +144,4 @@ def test_the_shipped_waivers_name_real_checks_and_models(tmp_path, monkeypatch):
     models = {value.label for matrix in load_matrices(None) for value in matrix.axes["model"]}
     for _, waiver in read_waivers():
         assert f"def {waiver.check}(" in suites
-        assert set(waiver.axes["model"]) <= models
+        assert set(waiver.axes.get("model", ())) <= models
