@@ -1,4 +1,8 @@
+import shutil
+from pathlib import Path
+
 import pytest
+import yaml
 
 from harness.accuracy.baselines import Baseline, Key, Metric, read_baseline
 from harness.accuracy.lint import findings
@@ -169,3 +173,16 @@ def test_a_very_large_baseline_reads_back(tmp_path):
     baseline.save(tmp_path / "large.yaml")
     assert (tmp_path / "large.yaml").stat().st_size > 1_000_000
     assert read_baseline(tmp_path / "large.yaml") == baseline
+
+
+def test_a_baseline_of_the_first_release_opens_whole_and_still_gates(bench, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "compatibility/0.1.0/baselines", bench.baselines)
+    (file,) = bench.baselines.rglob("*.yaml")
+    read_baseline(file).save(tmp_path / "again.yaml")
+    assert yaml.safe_load((tmp_path / "again.yaml").read_text()) == yaml.safe_load(file.read_text())
+
+    server = bench.server(name="everything", limit=20)
+    assert [score.against for score in bench.check(server) if score.passed] == ["baseline"] * 3
+    server.is_wrong = lambda number: True
+    with pytest.raises(AssertionError, match="Accuracy dropped"):
+        bench.check(server)
