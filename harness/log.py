@@ -12,7 +12,7 @@ _TERMINAL_FORMAT = logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
 _FILE_FORMAT = logging.Formatter("%(asctime)s pid %(process)d %(levelname)s %(name)s: %(message)s")
 
 
-class _Handler(logging.Handler):
+class _LogHandler(logging.Handler):
     """Writes each record in one call, so that the processes of a run can share a descriptor."""
 
     def __init__(self, descriptor: int, clean: Callable[[str], str]) -> None:
@@ -33,7 +33,7 @@ def logging_to(folder: Path, clean: Callable[[str], str], *, quiet: bool, append
 
         def add(descriptor: int, level: int, formatter: logging.Formatter) -> None:
             stack.callback(os.close, descriptor)
-            handler = _Handler(descriptor, clean)
+            handler = _LogHandler(descriptor, clean)
             handler.setLevel(level)
             handler.setFormatter(formatter)
             logger.addHandler(handler)

@@ -20,12 +20,12 @@ def find(folder, pattern):
     """Return the pattern's group, wherever it begins a line of the folder's code."""
     found = []
     for file in sorted((ROOT / folder).rglob("*.py")):
-        found += re.findall(rf"^ *{pattern}", file.read_text(encoding="utf-8"), re.M)
+        found += re.findall(f"^{pattern}", file.read_text(encoding="utf-8"), re.M)
     return found
 
 
 def imports(folder, package):
-    return set(find(folder, rf"(?:from|import) ({package}\b[\w.]*)"))
+    return set(find(folder, rf" *(?:from|import) ({package}\b[\w.]*)"))
 
 
 def test_the_shipped_suites_import_only_the_api():

@@ -37,7 +37,7 @@ def map_values(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-class Launch:
+class KernelLaunch:
     """One call of a kernel on fixed addresses. Calling it again is what a graph's replay does."""
 
     def __init__(self, kernel: Kernel, args: Any, kwargs: Any) -> None:
@@ -84,7 +84,7 @@ class Launch:
 
 def launch(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
     """Give the kernel CPU tensors over the same bytes, and return its results on the device."""
-    call = Launch(kernel, args, kwargs)
+    call = KernelLaunch(kernel, args, kwargs)
     if state.updating is not None:
         state.updating.append(call)
         return None

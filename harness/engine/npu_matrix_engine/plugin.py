@@ -12,7 +12,7 @@ from typing import Any
 
 def platform() -> str | None:
     is_cpu = os.environ.get("NPU_MATRIX_PLATFORM") == "cpu"
-    return "npu_matrix_engine.cpu.platform.Platform" if is_cpu else None
+    return "npu_matrix_engine.cpu.platform.SharedCpuPlatform" if is_cpu else None
 
 
 def register() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 
 
-class Platform(CpuPlatform):
+class SharedCpuPlatform(CpuPlatform):
     # Small helpers would each be compiled by g++ on first use, which takes seconds. The model still is.
     simple_compile_backend = "eager"
 
