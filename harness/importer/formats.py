@@ -67,7 +67,7 @@ class SingleNodeFile(Upstream):
     test_cases: list[SingleNodeCase] = Field(min_length=1)
 
 
-class Deployment(Upstream):
+class UpstreamDeployment(Upstream):
     envs: Variables = {}
     server_cmd: str
 
@@ -83,7 +83,7 @@ class InternalDpFile(Upstream):
     npu_per_node: int | None = None
     dp_load_balancing: str = "internal"
     env_common: Variables = {}
-    deployment: list[Deployment] = Field(min_length=1)
+    deployment: list[UpstreamDeployment] = Field(min_length=1)
     disaggregated_prefill: Disaggregation = Field(default_factory=Disaggregation)
     benchmarks: Benchmarks = {}
 

@@ -8,11 +8,11 @@ from harness.importer.cases import CannotImport, ImportedCase, case_from_options
 from harness.importer.command import expand, read_options, read_serve
 from harness.importer.formats import (
     Benchmark,
-    Deployment,
     InternalDpFile,
     LmEvalFile,
     LmEvalTask,
     SingleNodeCase,
+    UpstreamDeployment,
     other_key_notes,
 )
 
@@ -64,7 +64,7 @@ def internal_dp_case(file: InternalDpFile) -> ImportedCase:
     return leader
 
 
-def _node_case(file: InternalDpFile, node: Deployment) -> tuple[ImportedCase, dict[str, Any]]:
+def _node_case(file: InternalDpFile, node: UpstreamDeployment) -> tuple[ImportedCase, dict[str, Any]]:
     env = node.envs or file.env_common  # newer runners read only the first, older ones the second
     try:
         words = shlex.split(expand(node.server_cmd, env))
