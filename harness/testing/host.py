@@ -109,14 +109,12 @@ class StandinHost:
             suites.write_text(textwrap.dedent(suite), encoding="utf-8")
         own = ("-p", "harness.plugin", "-c", os.devnull, "--rootdir=.", "--confcutdir=.", suites)
         files = (f"--matrix={self.write_matrix(matrix, f'matrix{self._runs}')}", f"--results={results}")
-        process = self.start("pytest", *own, *files, *arguments)
-        process.results = results
-        return process
+        return self.start("pytest", *own, *files, *arguments, results=results)
 
     def npu_matrix(self, *arguments: object) -> FinishedCommand:
         return self.finish(self.start("npu-matrix", *arguments))
 
-    def start(self, program: str, *arguments: object) -> RunningCommand:
+    def start(self, program: str, *arguments: object, results: Path | None = None) -> RunningCommand:
         of_this_run = ("PYTEST_ADDOPTS", "PYTEST_CURRENT", "PYTEST_XDIST")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(of_this_run)}
         process = RunningCommand(
@@ -128,7 +126,7 @@ class StandinHost:
             text=True,
             start_new_session=True,
         )
-        process.results = self.project / "results/latest"
+        process.results = results or self.project / "results/latest"
         return process
 
     def finish(self, process: RunningCommand, timeout: float = 120) -> FinishedCommand:

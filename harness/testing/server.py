@@ -15,7 +15,9 @@ from urllib.parse import parse_qs, urlsplit
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.engines.engine import Engine
+from harness.engines.evidence import Limits
 from harness.engines.launch import LaunchContext
+from harness.errors import suggestion
 from harness.matrix.case import Case
 from harness.matrix.loading import read_matrix
 from harness.services.errors import RequestFailed
@@ -39,6 +41,9 @@ def make_case(*, model: Json | None = None, serve: Json | None = None, **axes: s
         file = Path(folder, "matrix.yaml")
         file.write_text(json.dumps(matrix), encoding="utf-8")
         read = read_matrix(file)
+    for axis, values in read.axes.items():
+        if len(values) > 1:
+            raise TypeError(f"make_case returns one case, so give `{axis}` one value.")
     return Case(read, {axis: values[0] for axis, values in read.axes.items()})
 
 
@@ -77,10 +82,13 @@ class FakeServer(FakeRoutes, Server):
     """
 
     def __init__(self, case: Case | None = None, folder: Path | None = None, **limits: Any) -> None:
+        for name in limits.keys() - Limits.model_fields.keys():
+            raise TypeError(f"FakeServer has no limit '{name}'. {suggestion(name, Limits.model_fields)}")
         self.case = case or make_case()
         FakeRoutes.__init__(self, self.case.parallel.dp, limits)
         self.engine = cast(Engine, FakeEngine())
         self.name = "fake"
+        self.url = "fake://server"  # nothing listens: use `get`, `post` and `stream`
         self.folder = folder or Path(tempfile.mkdtemp(prefix="fake-server-"))
         if not folder:
             weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)

@@ -50,7 +50,14 @@ def test_every_public_name_is_in_the_manual(module):
 def test_the_worked_example_passes_its_own_tests(tmp_path):
     for path, code in re.findall(r"```python\n# (\S+\.py)\n(.*?)```", MANUAL, re.S):
         write(tmp_path / path, code)
-    command = [sys.executable, "-m", "pytest", "tests"]
+    command = [sys.executable, "-m", "pytest", "-p", "harness.plugin", "--strict-markers", "tests"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 passed" in done.stdout
+
+
+def test_the_fakes_refuse_what_they_would_otherwise_drop():
+    with pytest.raises(TypeError, match=r"no limit 'max_modle_len'\. Did you mean 'max_model_len'"):
+        harness.testing.FakeServer(max_modle_len=4096)
+    with pytest.raises(TypeError, match="give `parallel` one value"):
+        harness.testing.make_case(parallel=["tp1", "tp2"])
