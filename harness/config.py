@@ -47,13 +47,6 @@ class RunConfig:
         words += self._arguments(*ENGINE_OPTIONS, "--tier", "--baselines", "--cold", "--record")
         return shlex.join(words)
 
-    def pointers(self, case: Case, log: str | None) -> str:
-        """Return the lines that end a failure's message. `log` is relative to the run's folder."""
-        lines = ["", ""]
-        if log:
-            lines.append(f"Log: {self.folder / log}")
-        return "\n".join([*lines, f"Reproduce: {self.reproduce(case)}"])
-
     def accuracy(self, case: Case, engine: Engine) -> AccuracyConfig:
         """Return what the options mean for the case's tasks."""
         accept = ["npu-matrix", "baseline", "accept", "results/latest", *self._arguments("--baselines")]

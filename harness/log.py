@@ -26,7 +26,7 @@ class _LogHandler(logging.Handler):
 
 
 @contextlib.contextmanager
-def logging_to(folder: Path, clean: Callable[[str], str], *, quiet: bool, append: bool) -> Iterator[None]:
+def logging_to(folder: Path, clean: Callable[[str], str], *, quiet: bool) -> Iterator[None]:
     """Log to standard error and to the run's folder inside this block. `clean` hides the secrets."""
     logger = logging.getLogger("harness")
     with contextlib.ExitStack() as stack:
@@ -41,8 +41,6 @@ def logging_to(folder: Path, clean: Callable[[str], str], *, quiet: bool, append
 
         folder.mkdir(parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        if not append:
-            flags |= os.O_TRUNC
         add(os.open(folder / FILE_NAME, flags, 0o666), logging.DEBUG, _FILE_FORMAT)
         if not quiet:
             add(os.dup(2), logging.INFO, _TERMINAL_FORMAT)  # a copy: pytest redirects 2 while a check runs

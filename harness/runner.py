@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
 
+from harness.accuracy.baselines import require_folder
 from harness.cards.dispatcher import Dispatcher
 from harness.cards.leases import Lease
 from harness.cards.scheduler import Grant, job_for
@@ -29,6 +30,7 @@ from harness.services.deployment import MAIN, Deployment, retry_once
 from harness.services.errors import ServerFault
 from harness.services.server import Server
 from harness.services.starter import Starter
+from harness.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +51,10 @@ class Runner:
     def plan(self, failed_last_time: Collection[str]) -> None:
         """Stage 1. Read the matrices, and choose the cases that this engine and host can run."""
         option = self.config.option
-        matrices = load_matrices(option.matrix)
-        self.planner = Planner(
-            matrices, self.engine, self.config.count_cards(self.engine, self.starter.hosts)
-        )
+        if not option.record:  # after which `baseline accept` makes the folder
+            require_folder(option.baselines)
+        cards = self.config.count_cards(self.engine, self.starter.hosts)
+        self.planner = Planner(load_matrices(option.matrix), self.engine, cards)
         self.planned = plan_cases(self.planner, option, failed_last_time, self.selection)
         self.references = References(self.planner, option.baselines, self.config.folder, option.record)
         self.waivers = Waivers(read_waivers(), self.engine)
@@ -73,7 +75,7 @@ class Runner:
                 if REFERENCE in self.selection.needs[case]:
                     self.references.prepare(case)
             except HarnessError as error:  # it fails this case alone
-                self.problems[case.id] = str(error)
+                self.problems[case.id] = printable(str(error))
         return Recorder(self.config, self.planner, self.planned, self.selection, self.waivers)
 
     @cached_property
@@ -119,10 +121,9 @@ class CaseRun:
             deployment = self._deployment or self._deploy()
             if MAIN not in deployment.servers:
                 self.facts.log = str(self.folder.relative_to(self.runner.config.folder) / "server.log")
+                start = partial(deployment.start, MAIN, self.runner.starter, self.case)
                 with self.facts.timing("launch"):
-                    retry_once(
-                        partial(deployment.start, MAIN, self.runner.starter, self.case), self._may_retry
-                    )
+                    retry_once(self.case, start, self._may_retry)
         except BaseException as error:
             self._give_up(error, None)
             raise
@@ -162,6 +163,13 @@ class CaseRun:
             self._lost.waiver = waiver
         if isinstance(error, ServerFault):
             self.facts.cause = self.facts.cause or error.cause
+
+    def pointers(self, error: BaseException | None) -> str:
+        """Return the lines that end a failure's message: the log, and how to run the case again."""
+        if isinstance(error, NotJudged):
+            return ""
+        log = f"\nLog: {self.runner.config.folder / self.facts.log}" if self.facts.log else ""
+        return f"\n{log}\nReproduce: {self.runner.config.reproduce(self.case)}"
 
     def record(self, attempt: Attempt) -> Update:
         """Stage 6. Return what is known of the check and the case so far, for the controller's record."""

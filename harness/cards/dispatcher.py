@@ -29,7 +29,7 @@ class Dispatcher:
         self.host = Host(platform, self._locks)
         self.capacity = min(len(self.host.cards), limit or len(self.host.cards))
         self._progress = progress
-        self._patience = _patience()
+        self._timeout = _wait_timeout()
         self._run = f"{psutil.Process().username()}@{socket.gethostname()}, pid {os.getpid()}"
         self._leases: list[Lease] = []
         self._turn: tuple[Job, int] | None = None  # the job that waits, and since when
@@ -124,9 +124,9 @@ class Dispatcher:
         """Nothing of this run is running or can start: say why, and in the end give up."""
         job, why = self.queue[0], _describe(obstacles)
         self._stalled_at = self._stalled_at or time.monotonic()
-        if time.monotonic() - self._stalled_at >= self._patience:
+        if time.monotonic() - self._stalled_at >= self._timeout:
             return HarnessError(
-                f"{job.name} did not get {_count(job)} within {self._patience} s: {why}. "
+                f"{job.name} did not get {_count(job)} within {self._timeout} s: {why}. "
                 "NPU_MATRIX_WAIT sets how many seconds a run waits."
             )
         if why != self._said:
@@ -135,7 +135,7 @@ class Dispatcher:
         return None
 
 
-def _patience() -> int:
+def _wait_timeout() -> int:
     text = os.environ.get("NPU_MATRIX_WAIT", "").strip() or str(DEFAULT_WAIT_SECONDS)
     if not text.isdecimal():
         raise HarnessError(f"NPU_MATRIX_WAIT must be a whole number of seconds, not '{text}'.")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 Group = tuple[int, ...]
 
-# Past this many jobs, the gaps at the end of a run are too small a share to be worth rehearsing.
-REHEARSAL_LIMIT = 100
+# Past this many jobs, the gaps at the end of a run are too small a share to be worth simulating.
+SIMULATION_LIMIT = 100
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,17 @@ def next_start(
 
 
 def best_order(jobs: Sequence[Job], cards: int) -> list[Job]:
-    """Longest first, unless giving width some weight ends the run sooner in a rehearsal."""
+    """Longest first, unless giving width some weight ends the run sooner in a simulation."""
 
     def ordered(weight: float) -> list[Job]:
         return sorted(jobs, key=lambda job: (-job.seconds * job.width**weight, -job.width, job.name))
 
-    if len(jobs) > REHEARSAL_LIMIT:
+    if len(jobs) > SIMULATION_LIMIT:
         return ordered(0)
-    return min(map(ordered, (0, 0.25, 0.5, 0.75, 1, 8)), key=lambda order: rehearse(order, cards))
+    return min(map(ordered, (0, 0.25, 0.5, 0.75, 1, 8)), key=lambda order: simulate(order, cards))
 
 
-def rehearse(order: Sequence[Job], cards: int) -> float:
+def simulate(order: Sequence[Job], cards: int) -> float:
     """The seconds that the jobs would take on an idle host, were the estimates exact."""
     queue, now = list(order), 0.0
     free_at = dict.fromkeys(range(cards), 0.0)

@@ -23,7 +23,7 @@ from harness.plugin.session import (
     refusing,
     runs_tests,
 )
-from harness.results.attempt import Attempt, Failed, NotJudged, cleaner, message_of, waiver_of
+from harness.results.attempt import Attempt, Clean, Failed, Problem, cleaner, message_of, waiver_of
 from harness.results.recorder import Recorder, Update
 from harness.results.summary import header, summary
 from harness.results.verdict import run_verdict
@@ -77,11 +77,9 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     if (cases := config.stash[SELECTION].selected) and runs_tests(session):
         # A cancelled CI job sends SIGTERM, which should end a run as cleanly as Ctrl-C.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        runner, quiet = config.stash[RUNNER], config.get_verbosity() < -1
+        runner = config.stash[RUNNER]
         with refusing(f"cannot write the run's record in {runner.config.folder}"):
-            log = logging_to(
-                runner.config.folder, cleaner(*cases), quiet=quiet, append=not is_controller(config)
-            )
+            log = logging_to(runner.config.folder, cleaner(*cases), quiet=config.get_verbosity() < -1)
             runner.cleanup.enter_context(log)
         if is_controller(config):
             with refusing():
@@ -138,21 +136,22 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if call.when == "call" and attempt.called:
         attempt.seconds = report.duration
         problems = attempt.problems  # with those of its subtests
-    if problems:  # make pytest's report say the same as the record
-        pointers = (
-            ""
-            if isinstance(error, NotJudged)
-            else case_run.runner.config.pointers(case_run.case, case_run.facts.log)
-        )
-        report.longrepr, report.outcome = clean(message_of(problems) + pointers), "failed"
-        vars(report).pop("wasxfail", None)
-        if waiver := waiver_of(problems):
-            report.outcome, report.wasxfail = "skipped", clean(waiver)  # pytest counts that as xfailed
+    if problems:
+        _show(problems, report, case_run.pointers(error), clean)
     report.sections = [(title, clean(text)) for title, text in report.sections]
     if call.when == "teardown" and attempt.problems and check_of(item).may_damage:
         case_run.stop_services()
     setattr(report, _PAYLOAD, json.dumps(case_run.record(attempt).model_dump(exclude_defaults=True)))
     return report
+
+
+def _show(problems: list[Problem], report: pytest.TestReport, pointers: str, clean: Clean) -> None:
+    """Make pytest's report say the same as the record."""
+    report.longrepr = clean(message_of(problems) + pointers)
+    report.outcome = "failed"
+    vars(report).pop("wasxfail", None)
+    if waiver := waiver_of(problems):
+        report.outcome, report.wasxfail = "skipped", clean(waiver)  # pytest counts that as xfailed
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -77,7 +77,7 @@ class OtherCaseReferences:
             if failure.exists():
                 raise HarnessError(failure.read_text(encoding="utf-8"))
             try:
-                reference = retry_once(lambda: _measure(start))
+                reference = retry_once(other, lambda: _measure(start))
             except (AssertionError, HarnessError) as error:
                 if isinstance(error, ServerFault) and error.is_infrastructure:  # the next case tries anew
                     raise HarnessError(f"{other.id} met an infrastructure failure twice: {error}") from None

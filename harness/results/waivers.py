@@ -15,9 +15,6 @@ from harness.matrix.case import Case, Matrix
 from harness.matrix.loading import load_matrices
 from harness.matrix.settings import Releases, Soc, in_range
 from harness.results.record import CaseResult
-from harness.selection import known_check_names
-
-__all__ = ["Waiver", "Waivers", "known_check_names", "read_waivers", "waiver_findings"]
 
 FILE = Path("fixtures/waivers.yaml")
 

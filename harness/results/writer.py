@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from harness import log
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.results.record import CASE_FILE_NAME, FILE_NAME, CaseResult, Run, StoredVerdict, case_folder
@@ -38,7 +39,7 @@ def claim_folder(folder: Path) -> BinaryIO:
                 f"another run is writing into {folder}. Give each run its own --results."
             ) from None
         # They would pass for the verdict of a run that ends before it has a record of its own.
-        for file in (folder / FILE_NAME, folder / _JUNIT_NAME):
+        for file in (folder / FILE_NAME, folder / _JUNIT_NAME, folder / log.FILE_NAME):
             if file.is_file():
                 file.replace(f"{file}.old")
         if used_before:  # a reference that failed there would not be tried again

@@ -70,12 +70,14 @@ def show_progress(case: Case, text: str) -> None:
     logger.info(text if case.id in text else f"{case.id}: {text}")
 
 
-def retry_once(action: Callable[[], T], allowed: Callable[[ServerFault], bool] = lambda fault: True) -> T:
-    """Return what the action returns. Call it again only after a fault of the infrastructure."""
+def retry_once(
+    case: Case, start: Callable[[], T], allowed: Callable[[ServerFault], bool] = lambda _: True
+) -> T:
+    """Return what `start` returns. Call it again only after a fault of the infrastructure."""
     try:
-        return action()
+        return start()
     except ServerFault as fault:
-        if not (fault.is_infrastructure and allowed(fault)):
+        if not (fault.cause and fault.is_infrastructure and allowed(fault)):
             raise
-        logger.info("retrying once after an infrastructure failure: %s", str(fault).partition("\n")[0])
-    return action()
+        show_progress(case, f"retrying once after an infrastructure failure: {fault.cause.title}")
+    return start()

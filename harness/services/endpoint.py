@@ -11,7 +11,7 @@ from harness.services.blame import Ending, describe
 from harness.services.client import Client
 from harness.services.errors import EngineFailed, RequestFailed, ServerFault
 from harness.services.process import ServerProcess
-from harness.services.watchdog import LOADING_PATIENCE, LONGEST_SECONDS, Watcher
+from harness.services.watchdog import LOADING_FACTOR, LONGEST_SECONDS, Watcher
 
 _EXIT_SECONDS = 2.0  # for a server that has stopped answering to exit
 _LOG_SECONDS = 0.5  # for the traceback behind an HTTP error to reach the log
@@ -60,10 +60,10 @@ class Endpoint:
 
     @contextlib.contextmanager
     def _answering(self, path: str) -> Iterator[None]:
-        patience = LOADING_PATIENCE
+        factor = LOADING_FACTOR
         if path.startswith("/v1/"):
-            patience = 1
-        with self._watcher.watched(patience):
+            factor = 1
+        with self._watcher.watched(factor):
             try:
                 yield
             except RequestFailed as failure:

@@ -20,7 +20,7 @@ from harness.services.endpoint import CAPABILITIES, Endpoint, missing_capabiliti
 from harness.services.errors import RequestFailed, ServerFault
 from harness.services.process import ServerProcess
 from harness.services.tree import ProcessTree
-from harness.services.watchdog import LOADING_PATIENCE, LONGEST_SECONDS, PEEK_SECONDS, Watcher
+from harness.services.watchdog import LOADING_FACTOR, LONGEST_SECONDS, PEEK_SECONDS, Watcher
 from harness.terminal import Progress, printable
 
 _REPORT_SECONDS = 10.0
@@ -92,7 +92,7 @@ class Server(Endpoint):
 
     def wait_until_ready(self, progress: Progress) -> None:
         """Wait for a token generated under this launch's own model name, which no other server knows."""
-        with self.watched(LOADING_PATIENCE):
+        with self.watched(LOADING_FACTOR):
             self._wait_for_health(progress)
             try:
                 answer = self.post("/v1/completions", {"model": self.name, "prompt": "Hi", "max_tokens": 1})
@@ -104,9 +104,9 @@ class Server(Endpoint):
         self.raise_if_gone()
         self._process.mark_ready()
 
-    def watched(self, patience: float = 1) -> AbstractContextManager[None]:
+    def watched(self, factor: float = 1) -> AbstractContextManager[None]:
         """Fail if the server stalls inside this block. It is for requests sent to `url` directly."""
-        return self._watcher.watched(patience)
+        return self._watcher.watched(factor)
 
     def raise_if_gone(self) -> None:
         self._process.raise_if_gone()

@@ -22,7 +22,7 @@ STALL_VARIABLE = "NPU_MATRIX_STALL_SECONDS"
 _STOPPED_SECONDS = 3.0
 
 LONGEST_SECONDS = 3600  # for a start or a request, however busy the server looks
-LOADING_PATIENCE = 4  # times the stall limit, for work that yields no tokens: starting, sleeping, reloading
+LOADING_FACTOR = 4  # times the stall limit, for work that yields no tokens: starting, sleeping, reloading
 PEEK_SECONDS = 2.0
 _LOOK_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 2.0  # for a dead engine's traceback to reach the log
@@ -84,7 +84,7 @@ class Watchdog:
     def reset(self) -> None:
         self._moved_at = time.monotonic()
 
-    def verdict(self, signs: Hashable, processes: list[psutil.Process], patience: float) -> str | None:
+    def verdict(self, signs: Hashable, processes: list[psutil.Process], timeout: float) -> str | None:
         """What is wrong, if anything."""
         # A compiler that comes and goes is at work, too.
         signs = (signs, frozenset(process.pid for process in processes))
@@ -92,7 +92,7 @@ class Watchdog:
             self._signs = signs
             self.reset()
         stopped = [title(process) for process in processes if is_stopped(process)]
-        if self.still_for < (min(patience, _STOPPED_SECONDS) if stopped else patience):
+        if self.still_for < (min(timeout, _STOPPED_SECONDS) if stopped else timeout):
             return None
         why = f"{', '.join(stopped)} is stopped" if stopped else f"{STALL_VARIABLE} sets the limit"
         return f"froze: it made no progress for {self.still_for:.0f} s ({why})"
@@ -107,18 +107,18 @@ class Watcher:
         self._process = process
         self._client = client
         self._watchdog = Watchdog()
-        self._patience: list[float] = []  # one entry for each wait under way
+        self._factors: list[float] = []  # one entry for each wait under way
         threading.Thread(target=self._watch, daemon=True).start()
 
     @contextlib.contextmanager
-    def watched(self, patience: float = 1) -> Iterator[None]:
-        """Fail the server if it stalls inside this block for ``patience`` times the stall limit."""
+    def watched(self, factor: float = 1) -> Iterator[None]:
+        """Fail the server if it stalls inside this block for ``factor`` times the stall limit."""
         self._process.raise_if_gone()
-        self._patience.append(patience)
+        self._factors.append(factor)
         try:
             yield
         finally:
-            self._patience.remove(patience)
+            self._factors.remove(factor)
             self._watchdog.reset()
 
     def _watch(self) -> None:
@@ -131,14 +131,14 @@ class Watcher:
         self._process.fail_as_ended()
 
     def _look_for_stall(self) -> None:
-        patience = max(self._patience, default=0)
-        if not patience:
+        factor = max(self._factors, default=0)
+        if not factor:
             self._watchdog.reset()
             return
         if self._watchdog.still_for <= _LOOK_SECONDS:
             return
         signs = self._signs_of_life()
-        limit = patience * self.stall
+        limit = factor * self.stall
         if signs == ():  # with its statistics turned off, a long answer looks just like a freeze
             limit = LONGEST_SECONDS
         processes = self._process.tree.processes()

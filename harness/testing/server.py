@@ -181,7 +181,7 @@ class FakeServer(FakeRoutes, Server):
         self.tensors = {f"model.norm.{number}.weight": 1 for number in range(_OTHER_TENSORS)}
         self.tensors[MATRIX_NAME] = zlib.crc32((folder / "model.safetensors").read_bytes())
 
-    def watched(self, patience: float = 1) -> contextlib.AbstractContextManager[None]:
+    def watched(self, factor: float = 1) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def raise_if_gone(self) -> None:

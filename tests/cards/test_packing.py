@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from harness.cards.packing import Job, aligned_groups, best_order, most_at_once, next_start, rehearse
+from harness.cards.packing import Job, aligned_groups, best_order, most_at_once, next_start, simulate
 
 EIGHT = tuple(range(8))
 
@@ -49,7 +49,7 @@ def test_random_mixes_pack_close_to_the_lower_bound(seed):
     dice = random.Random(seed)
     jobs = [Job(str(n), dice.choice([1, 2, 2, 4, 8]), dice.uniform(100, 1500)) for n in range(40)]
     bound = sum(job.width * job.seconds for job in jobs) / 16
-    assert 1 <= rehearse(best_order(jobs, 16), 16) / bound < 1.08
+    assert 1 <= simulate(best_order(jobs, 16), 16) / bound < 1.08
 
 
 def test_no_more_workers_than_can_hold_cards_together():

@@ -13,7 +13,7 @@ from harness.services.errors import ServerFault
 from harness.testing import FakeServer, StandinHost, make_case
 
 ONLY_LOGPROBS = ("-n0", "-k", "test_logprobs")
-PORT_CLASH = ServerFault("The port is taken.", SimpleNamespace(kind="infrastructure"))
+PORT_CLASH = ServerFault("The port is taken.", SimpleNamespace(kind="infrastructure", title="A port clash"))
 
 
 def check(outcome, case_id):

@@ -5,7 +5,8 @@ import pytest
 from harness.errors import InputError
 from harness.files import SHIPPED, write_atomically
 from harness.matrix.loading import load_matrices
-from harness.results.waivers import known_check_names, read_waivers, waiver_findings
+from harness.results.waivers import read_waivers, waiver_findings
+from harness.selection import known_check_names
 from tests.plugin.project import MATRIX
 
 KINDS = (

@@ -154,7 +154,7 @@ def test_progress_keeps_the_watchdog_quiet(monkeypatch):
     monkeypatch.setattr(watchdog.time, "monotonic", lambda: clock[0])
     dog, verdicts = watchdog.Watchdog(), []
     for clock[0], tokens in [(50, 1), (100, 2), (150, 2), (161, 2)]:
-        verdicts.append(dog.verdict(tokens, [], patience=60))
+        verdicts.append(dog.verdict(tokens, [], timeout=60))
     assert verdicts[:3] == [None] * 3
     assert "no progress for 61 s" in verdicts[3]
 

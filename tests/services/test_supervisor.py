@@ -102,7 +102,7 @@ def test_a_killed_harness_leaves_nothing(tmp_path):
     launched = Launched(tmp_path)
     program = (
         "from harness.services.tree import *\n"
-        f"tree = ProcessTree(new_supervisor(), {launched.order!r}, [])\n"
+        f"tree = ProcessTree(new_supervisor(), {launched.spec!r}, [])\n"
         "print(tree.pid, flush=True); tree.ended.wait()"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as harness:
