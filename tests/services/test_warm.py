@@ -61,7 +61,7 @@ def test_processes_of_one_run_share_an_interpreter_until_the_last_lets_go(run, t
 def test_what_is_read_at_import_is_honoured_and_few_interpreters_are_kept(run, tmp_path):
     warm = WarmInterpreters(str(tmp_path))
     oldest = psutil.Process(int(run(warm, SETTING="a")["IMPORTER"]))
-    assert [run(warm, SETTING=value)["AT_IMPORT"] for value in "bc"] == ["b", "c"]
+    assert [run(warm, SETTING=value)["AT_IMPORT"] for value in "bcd"] == ["b", "c", "d"]
     wait_for(lambda: not alive([oldest]))
     warm.close()
 
