@@ -27,7 +27,7 @@ def test_the_commands_that_a_missing_baseline_prints_lead_to_a_green_run(tmp_pat
         done = host.npu_matrix(*shlex.split(command))
         assert done.exit_code == 0, done.output
 
-    gated = host.npu_matrix("run", "-k", "test_accuracy")
+    gated = host.npu_matrix("run", "-k", "test_accuracy", "-n0")
     assert gated.exit_code == 0, gated.output
     assert gated.output.count("(baseline) on 40 of 40 items; 0 lost, 0 gained") >= 2
 

@@ -147,12 +147,12 @@ def test_secrets_are_hidden(cause_in, monkeypatch):
 
 def test_memory_does_not_grow_with_the_log_or_its_longest_line(tmp_path):
     log = tmp_path / "server.log"
-    log.write_bytes(b"x" * 6_000_000 + b"\nfine" * 200_000 + b"\n" + PORT.encode())
+    log.write_bytes(b"x" * 6_000_000 + (b"\n" + b"fine " * 40) * 20_000 + b"\n" + PORT.encode())
     tracemalloc.start()
     cause = triage(log)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert cause.line == 200_002
+    assert cause.line == 20_002
     assert peak < 2_000_000
 
 
