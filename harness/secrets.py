@@ -118,15 +118,20 @@ def _secrets_in(name: str, value: object) -> Iterator[str]:
         text = str(value)
         if _is_secret(name, text):
             yield text
-        if name.upper().endswith("_PROXY") and "://" not in text:
-            text = f"http://{text}"
+        if name.upper().endswith("_PROXY"):  # it may lack a scheme, and has no path that could hold an "@"
+            login = text.split("://", 1)[-1].rpartition("@")[0]
+            yield from _passwords_in(login)
         for key, item in _PAIR.findall(text):
             if _is_secret(key, item):
                 yield item
         for login in re.findall(_URL_LOGIN, text):
-            password = login.partition(":")[2]
-            yield from (password, unquote(password))
+            yield from _passwords_in(login)
         yield from _secrets_in_json(text)
+
+
+def _passwords_in(login: str) -> tuple[str, str]:
+    password = login.partition(":")[2]
+    return password, unquote(password)
 
 
 def _secrets_in_json(text: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ import importlib
 import os
 import signal
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -42,6 +42,13 @@ def hide_progress(config: pytest.Config) -> None:
     """Stop pytest from printing file names and percentages, which mean nothing without its dots."""
     if terminal := config.pluginmanager.get_plugin("terminalreporter"):
         terminal.showfspath = terminal._show_progress_info = False
+
+
+def filter_terminal(config: pytest.Config, change: Callable[[str], str]) -> None:
+    """Pass all that pytest prints from now on through `change`: also warnings, and tests with no case."""
+    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+        write = terminal._tw.write
+        terminal._tw.write = lambda text, **markup: write(change(text), **markup)
 
 
 def collect_everything_under_lf(config: pytest.Config) -> None:

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -23,11 +24,21 @@ from harness.plugin.session import (
     refusing,
     runs_tests,
 )
-from harness.results.attempt import Attempt, Clean, Failed, Problem, cleaner, message_of, waiver_of
+from harness.results.attempt import (
+    Attempt,
+    Clean,
+    Failed,
+    Problem,
+    cleaner,
+    message_of,
+    secrets_of,
+    waiver_of,
+)
 from harness.results.recorder import Recorder, Update
 from harness.results.summary import header, summary
 from harness.results.verdict import run_verdict
 from harness.results.writer import claim_folder, unlink_latest, withdraw_record
+from harness.secrets import hide
 from harness.terminal import printable
 
 _PAYLOAD = "npu_matrix"  # the report's attribute. xdist carries only plain values, so it holds JSON
@@ -60,6 +71,8 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
     try:
         return (yield)
     finally:
+        if config.stash[SELECTION].has_checks:
+            internals.filter_terminal(config, partial(hide, secrets_of(*config.stash[SELECTION].selected)))
         if owns_latest and (config.stash[SELECTION].has_checks or session.testsfailed or sys.exc_info()[1]):
             unlink_latest()
 

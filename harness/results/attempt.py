@@ -19,12 +19,17 @@ _DEEPEST = 20  # a value in `measured` may hold itself
 Clean = Callable[[str], str]
 
 
-def cleaner(*cases: Case) -> Clean:
-    """Return a function that makes text safe to store and print: no secret of these cases or of the host."""
+def secrets_of(*cases: Case) -> str:
+    """Return a pattern for the secrets of these cases and of the host."""
     settings: list[object] = [dict(os.environ)]
     for case in cases:
         settings += [case.env, case.serve, case.additional_config]
-    pattern = secret_pattern({"settings": settings})
+    return secret_pattern({"settings": settings})
+
+
+def cleaner(*cases: Case) -> Clean:
+    """Return a function that makes text about these cases safe to store and print."""
+    pattern = secrets_of(*cases)
     return lambda text: printable(hide(pattern, text))
 
 
@@ -70,8 +75,10 @@ class Failed:
             if not (text and isinstance(error, HarnessError | AssertionError)):
                 text = f"{type(error).__name__}: {error}\n\n{self.traceback}"
             problems = _problems_in(error, text, find_waiver)
-        # An xfail is a waiver written in code. It cannot excuse a case that the harness could not judge.
-        if self.xfail is None or (isinstance(error, HarnessError) and problems[0].outcome == "error"):
+        # An xfail is a waiver written in code, for one check. It excuses no crash, which ends all the
+        # others, and no case that the harness could not judge.
+        unjudged = isinstance(error, HarnessError) and problems[0].outcome == "error"
+        if self.xfail is None or unjudged or isinstance(error, ServerFault):
             return problems
         reason = f"marked xfail: {self.xfail or 'no reason given'}"
         return [replace(problem, waiver=reason) for problem in problems]
@@ -89,7 +96,7 @@ def _problems_in(error: BaseException, text: str, find_waiver: Callable[[str], o
     if isinstance(error, ServerFault) and error.cause and error.cause.kind == "product":
         return [failed(text, f"{text}\n{error.cause.text}")]
     if isinstance(error, AssertionError):
-        return [failed(text, text)]
+        return [failed(text, str(error))]  # not its traceback, whose source holds other findings' words
     return [Problem("error", text)]
 
 

@@ -27,6 +27,7 @@ def test_the_simplest_case_is_the_reference_of_others_but_never_its_own(tmp_path
     assert outcome.outcomes == {"toy_w8a8-tp1": "passed", "toy_w8a8-tp2": "passed"}, outcome.output
     assert check(outcome, "toy_w8a8-tp2")["measured"]["reference"] == "the case toy_w8a8-tp1"
     assert check(outcome, "toy_w8a8-tp1")["measured"]["reference"] == "the case toy_w8a8-tp1-eager-plain"
+    assert "self-consistent only (2 cases)" in outcome.output
 
 
 class Bench:

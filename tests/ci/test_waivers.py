@@ -101,6 +101,25 @@ def test_a_waiver_covers_one_finding_and_a_waived_case_says_so(project):
     assert "test_own waived (1 case)" in known.verdict
 
 
+def test_a_waiver_does_not_match_the_source_of_its_check(project):
+    write_waivers(project.folder, one_waiver())
+    suite = """
+        def test_own(case):
+            assert case, "replayed none"
+            raise AssertionError
+    """
+    assert project.run(suite=suite).exit_code == 1
+
+
+def test_an_xfail_does_not_excuse_a_crash(project):
+    suite = SUITE.replace("@pytest.mark.check(order=1)", "@pytest.mark.xfail")
+    axes = {"model": "m", "kind": {kind: AXES["kind"][kind] for kind in ("crash", "known")}}
+    project.write("matrices/m.yaml", MATRIX.replace("{model: m, parallel: [tp1, tp2]}", json.dumps(axes)))
+    cases = project.run(suite=suite).cases
+    assert cases["m-known"].waiver
+    assert (cases["m-crash"].outcome, cases["m-crash"].waiver) == ("failed", None)
+
+
 @pytest.mark.parametrize(
     ("waiver", "words"),
     [

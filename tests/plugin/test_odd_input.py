@@ -72,3 +72,21 @@ def test_an_ascii_locale_can_show_any_name(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert main(["report", str(tmp_path), f"--out={tmp_path}"]) == 0
     assert rb"\u5fae\u8c03 skipped" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_secret_is_hidden_in_all_that_pytest_prints(project, monkeypatch, capfd):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefghij")
+    project.write("suites/test_broken.py", "import os\nraise ValueError('import ' + os.environ['HF_TOKEN'])")
+    suite = """
+        import os, warnings
+        def test_own(case, progress):
+            progress("progress " + os.environ["HF_TOKEN"])
+            warnings.warn("warning " + os.environ["HF_TOKEN"])
+        def test_without_a_case():
+            raise ValueError("failure " + os.environ["HF_TOKEN"])
+    """
+    output = project.run("--continue-on-collection-errors", suite=suite).output + capfd.readouterr().err
+    assert "abcdefghij" not in output
+    for source in ("import", "progress", "warning", "failure"):
+        assert f"{source} ***" in output

@@ -135,3 +135,13 @@ def test_an_unknown_need_is_refused_with_its_place(project):
     run = project.run(suite='@pytest.mark.check(needs={"streming"})\ndef test_it(case): pass')
     assert run.exit_code == pytest.ExitCode.USAGE_ERROR
     assert "test_own.py:2: check() knows no need 'streming'. Did you mean 'streaming'?" in run.output
+
+
+def test_a_run_of_only_the_failed_checks_cannot_become_a_baseline(project):
+    project.run(suite="def test_own(case): assert False")
+    again = project.run("--lf", "--record", "--results=again", suite="def test_own(case): pass")
+    assert again.exit_code == 0
+    assert again.cases["m-tp1"].not_run == ["test_label", "test_accuracy"]
+    refused = project.command("baseline", "accept", "again")
+    assert refused.exit_code != 0
+    assert "test_label" in refused.output

@@ -51,6 +51,11 @@ def test_the_whole_login_of_a_url_is_hidden(login):
     assert scrub(f"via http://{login}@proxy:80/a to b@c", {}) == "via http://***@proxy:80/a to b@c"
 
 
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_a_proxys_password_may_begin_like_a_port(scheme):
+    assert redact({"https_proxy": f"{scheme}me:123/word@host"}) == {"https_proxy": f"{scheme}me:***@host"}
+
+
 def test_a_secret_is_hidden_however_a_log_spells_it():
     env = {"A_SECRET": 'one"two\\3', "A_TOKEN": 'one"two\\3-more', "SSH_KEY": "first line\nsecond line"}
     env["https_proxy"] = "http://me:p%40ssword@proxy"
