@@ -1,0 +1,1 @@
+"""Benchmarks, counters, and the comparison of two builds."""
