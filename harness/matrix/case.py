@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from harness.documents import BOOLEANS, Document, KeyPath, fold
 from harness.errors import Place, suggestion
+from harness.matrix.benchmarks import Benchmark, merge_benchmarks
 from harness.matrix.models import Model
 from harness.matrix.parallel import Parallel
 from harness.matrix.settings import Limited, merge_all
@@ -175,6 +176,10 @@ class Case:
     @cached_property
     def env(self) -> dict[str, str]:
         return merge_all(layer.settings.env for layer in self.layers)
+
+    @cached_property
+    def benchmarks(self) -> list[Benchmark]:
+        return merge_benchmarks(layer.settings.benchmarks for layer in self.layers)
 
     @property
     def dtype(self) -> str:

@@ -10,6 +10,7 @@ from packaging.version import Version
 from pydantic import BeforeValidator, Field
 
 from harness.documents import KeyPath, Lowered, OneOrMany, Scalar, Schema, Unquoted, fold, key_error, typed
+from harness.matrix.benchmarks import Benchmarks
 
 _BY_PARALLEL = "the `parallel` axis"
 _BY_GRAPH = "the `graph` axis"
@@ -220,6 +221,7 @@ class Limited(Settings):
 
     releases: Releases | None = Field(None, description='Releases of vllm-ascend: a list, or ">=0.13,<0.20".')
     socs: OneOrMany[Annotated[Soc, Lowered]] = []
+    benchmarks: Benchmarks | None = Field(None, description="An empty list removes those of lower layers.")
 
     def rules_out(self, release: Version | None, soc: str | None) -> str | None:
         """Return why these settings are not for this release and chip, or None if they are."""

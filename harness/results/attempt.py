@@ -11,6 +11,7 @@ from harness.matrix.case import Case
 from harness.results.record import CheckResult
 from harness.secrets import hide, secret_pattern
 from harness.services.errors import ServerFault
+from harness.speed.measurement import Measurement
 from harness.terminal import printable
 
 _DEEPEST = 20  # a value in `measured` may hold itself
@@ -129,6 +130,7 @@ class Attempt:
     measured: dict[str, Any] = field(default_factory=dict)
     not_judged: list[str] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
+    speed: list[Measurement] = field(default_factory=list)
 
     def skip(self, reason: str, phase: str) -> None:
         """Note a skip of the check, or of only a subtest or its teardown."""
@@ -143,6 +145,7 @@ class Attempt:
         result.measured = as_json_value(self.measured, clean)
         result.not_judged = [clean(str(phrase)) for phrase in self.not_judged]
         result.scores = self.scores
+        result.speed = self.speed
         if self.problems:
             deciding = [problem for problem in self.problems if not problem.waiver] or self.problems
             result.outcome = "error"

@@ -12,6 +12,7 @@ from harness.accuracy.score import Score
 from harness.diagnose.triage import Cause
 from harness.errors import HarnessError
 from harness.files import write_atomically
+from harness.speed.measurement import Measurement
 
 FORMAT = 1
 FILE_NAME = "results.json"
@@ -28,6 +29,7 @@ class CheckResult(BaseModel):
     message: str = ""
     measured: dict[str, Any] = {}
     scores: list[Score] = []
+    speed: list[Measurement] = []
     not_judged: list[str] = []  # in a few words each
     waiver: str | None = None  # set only if every one of its findings is known
     reruns: int = 0  # earlier attempts that went wrong, under pytest-rerunfailures
