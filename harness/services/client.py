@@ -51,6 +51,12 @@ class Client:
                 if line.startswith(b"data:"):
                     yield line.removeprefix(b"data:").strip().decode(errors="replace")
 
+    def send_unread(self, path: str, body: object, *, rank: int | None, timeout: float) -> HTTPConnection:
+        """Post on a connection of its own, and return that without waiting for an answer."""
+        connection = HTTPConnection(self.url.removeprefix("http://"), timeout=timeout)
+        connection.request("POST", path, json.dumps(body).encode(), _headers(rank))
+        return connection
+
     def peek(self, path: str, timeout: float) -> Any:
         """Return the answer to a GET, or None if the server cannot give one."""
         try:
@@ -66,9 +72,7 @@ class Client:
     def _send(
         self, method: str, path: str, body: object, rank: int | None, timeout: float
     ) -> requests.Response:
-        headers = {"Content-Type": "application/json"}
-        if rank is not None:
-            headers["X-data-parallel-rank"] = str(rank)
+        headers = _headers(rank)
         data = None
         if body is not None:
             data = json.dumps(body).encode()
@@ -80,6 +84,13 @@ class Client:
             text = response.content.decode(errors="replace")
             raise request_error(path, response.status_code, hide(self._secrets, text))
         return response
+
+
+def _headers(rank: int | None) -> dict[str, str]:
+    headers = {"Content-Type": "application/json"}
+    if rank is not None:
+        headers["X-data-parallel-rank"] = str(rank)
+    return headers
 
 
 class _Adapter(HTTPAdapter):

@@ -16,18 +16,53 @@ from harness.services.watchdog import LOADING_FACTOR, LONGEST_SECONDS, Watcher
 _EXIT_SECONDS = 2.0  # for a server that has stopped answering to exit
 _LOG_SECONDS = 0.5  # for the traceback behind an HTTP error to reach the log
 
-CAPABILITIES = ("chat", "metrics", "sleep", "streaming")  # which a check may name in `needs`
+# What a check may name in `needs`. To add one, name it here and say in `missing_capabilities` who lacks it.
+CAPABILITIES = (
+    "api_server",
+    "chat",
+    "logprobs",
+    "metrics",
+    "prompt_logprobs",
+    "sleep",
+    "speculation",
+    "streaming",
+)
 
 
 def missing_capabilities(case: Case) -> dict[str, str]:
     """Return what the case's endpoint cannot do, each with the reason. It is known before any launch."""
     missing = {}
     if case.launcher == "external":
+        missing["api_server"] = "the external launcher answers HTTP with the harness's own code"
         missing["metrics"] = "the external launcher keeps none of vLLM's statistics"
         missing["streaming"] = "the external launcher does not stream"
+    if case.serve.get("disable-log-stats"):
+        missing["metrics"] = "`disable-log-stats` turns vLLM's statistics off"
     if not case.sleep:
         missing["sleep"] = "the case has no sleep level"
+    if not any(option.startswith("spec") and value for option, value in case.serve.items()):
+        missing["speculation"] = "the case has no `speculative-config`"
+    if _splits_lm_head(case):
+        missing["prompt_logprobs"] = "vllm-ascend gives none with `lmhead_tensor_parallel_size`"
+    if reason := _why_no_logprobs(case):
+        missing["logprobs"] = missing["prompt_logprobs"] = reason
     return missing
+
+
+def _splits_lm_head(case: Case) -> bool:
+    # vllm-ascend 0.11 reads the key at the top level. The limit is in 0.35's Fine_grained_TP.md.
+    sections = (case.additional_config, case.additional_config.get("finegrained_tp_config") or {})
+    return any(section.get("lmhead_tensor_parallel_size") for section in sections)
+
+
+def _why_no_logprobs(case: Case) -> str:
+    if case.additional_config.get("enable_reduce_sample"):  # by the release notes of vllm-ascend 0.23
+        return "with `enable_reduce_sample` they cover only one worker's part of the vocabulary"
+    if case.serve.get("logprobs-mode") in ("raw_logits", "processed_logits", "processed_logprobs"):
+        return "`logprobs-mode` asks for other values than the model's own logprobs"
+    if str(case.serve.get("max-logprobs")) == "0":
+        return "`max-logprobs` is 0"
+    return ""
 
 
 class Endpoint:
@@ -57,6 +92,14 @@ class Endpoint:
                 if event.startswith('{"error"') and not self._is_healthy():
                     raise self._lost(Ending("lost its engine in a stream", reported=triage_answer(event)))
                 yield event
+
+    @contextlib.contextmanager
+    def abandon(self, path: str, body: object, *, rank: int | None = None) -> Iterator[None]:
+        """Send a request and read no answer. The end of the block hangs up, as a client that leaves does."""
+        with self._answering(path):
+            connection = self._client.send_unread(path, body, rank=rank, timeout=LONGEST_SECONDS)
+        with contextlib.closing(connection):
+            yield
 
     @contextlib.contextmanager
     def _answering(self, path: str) -> Iterator[None]:
