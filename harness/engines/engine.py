@@ -50,7 +50,10 @@ class Engine(ABC):
 
     @abstractmethod
     def launch(self, case: Case, context: LaunchContext) -> Launch:
-        """Return the case's command and variables. Must be quick: the planner calls it for every case."""
+        """Return the case's command and variables. Must be quick: the planner calls it for every case.
+
+        A pair has a launch for each of its servers: see `harness.engines.pair`.
+        """
 
     @abstractmethod
     def lint(self, layers: Sequence[Layer]) -> dict[Layer, list[Finding]]:

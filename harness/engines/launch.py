@@ -7,18 +7,81 @@ from pathlib import Path
 from typing import Any
 
 from harness.matrix.case import Case
-from harness.matrix.parallel import Parallel
+from harness.matrix.parallel import DECODE, PREFILL, Parallel
 from harness.matrix.settings import merge_all
+
+TRANSFER = "kv-transfer-config"
+KV_ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
 
 
 def node_count(parallel: Parallel, cards_per_host: int) -> int:
     """Return the fewest hosts with equal shares. vLLM needs a share to be whole DP ranks, or part of one."""
-    per_rank = parallel.tp * parallel.pp
+    if parallel.roles:
+        _, last = spans(parallel, cards_per_host)[-1]
+        return last.first_host + last.hosts
+    per_rank = parallel.cards_per_rank
     for share in range(cards_per_host, 1, -1):
         fits_ranks = share % per_rank == 0 or per_rank % share == 0
         if fits_ranks and parallel.cards % share == 0:
             return parallel.cards // share
     return parallel.cards
+
+
+@dataclass(frozen=True)
+class Span:
+    """The hosts and cards of one part of a pair. Both are counted from 0 among those of the case."""
+
+    first_host: int
+    hosts: int
+    first_card: int  # on each of its hosts
+    cards: int  # on each of its hosts
+
+
+def spans(pair: Parallel, cards_per_host: int) -> list[tuple[str, Span]]:
+    """Return the role and place of each prefiller and decoder. They share a host where they fit."""
+    placed = []
+    host = used = 0
+    for role, layout in pair.roles.items():
+        hosts = node_count(layout, cards_per_host)
+        for _ in range(pair.copies(role)):
+            if used and used + layout.cards > cards_per_host:
+                host, used = host + 1, 0
+            placed.append((role, Span(host, hosts, used, layout.cards // hosts)))
+            host += hosts - 1
+            used += layout.cards
+    return placed
+
+
+@dataclass(frozen=True)
+class PairPart:
+    """What one server of a pair is told of its place in it."""
+
+    name: str
+    # These are the same for all servers of one prefiller or decoder.
+    instance: int  # its number among the case's prefillers and decoders
+    first_card: int
+    dp_rank: int | None  # set if each DP rank is a server
+    dp_port: int
+    kv_port: int  # the first of `kv_port_count` free ones
+
+    def options(self, case: Case, context: "LaunchContext") -> dict[str, Any]:
+        """Return this server's `vllm serve` options, which override all others."""
+        options: dict[str, Any] = {
+            TRANSFER: {"kv_role": KV_ROLES[case.role], "engine_id": f"{context.served_name}-{self.name}"},
+            "data-parallel-external-lb": None,  # a rank implies it, and older releases lack the option
+        }
+        if context.node:
+            options["host"] = context.node.address  # the relay may be on another host
+        if self.dp_rank is not None:
+            options["data-parallel-rank"] = self.dp_rank
+            options["data-parallel-address"] = context.node.leader if context.node else "127.0.0.1"
+            options["data-parallel-rpc-port"] = self.dp_port
+        return options
+
+
+def kv_port_count(parallel: Parallel) -> int:
+    """Return how many ports a connector may listen on: one for each worker, and one for each DP rank."""
+    return parallel.cards + parallel.dp
 
 
 @dataclass(frozen=True)
@@ -35,6 +98,8 @@ class Node:
     def options(self, parallel: Parallel) -> dict[str, Any]:
         """Return this host's `vllm serve` options, which override all others."""
         options: dict[str, Any] = {}
+        if self.count == 1:  # a server of a pair whose other servers are on other hosts
+            return options
         if self.rank:
             options |= {"headless": True, "api-server-count": None}
         if parallel.dp > 1:
@@ -72,6 +137,7 @@ class LaunchContext:
     model_path: str
     scratch: Path  # working directory, sockets, caches and evidence; removed with the case
     node: Node | None = None  # this host's part, when the case spans several
+    part: PairPart | None = None  # set for a server of a pair
 
     @classmethod
     def example(cls, case: Case) -> "LaunchContext":
@@ -112,6 +178,7 @@ def vllm_launch(
         "dtype": case.dtype if states_dtype else None,
         "tensor-parallel-size": parallel.tp,
         "pipeline-parallel-size": parallel.pp if parallel.pp > 1 else None,
+        "prefill-context-parallel-size": parallel.pcp if parallel.pcp > 1 else None,
         "data-parallel-size": parallel.dp if parallel.dp > 1 else None,
         "enable-expert-parallel": parallel.ep or None,
         "enforce-eager": case.graph == "eager" or None,
@@ -121,7 +188,8 @@ def vllm_launch(
     defaults = {"api-server-count": 1} if parallel.dp > 1 else {}
     written = {**case.serve, "additional-config": case.additional_config or None}
     of_node = context.node.options(parallel) if context.node else {}
-    merged = merge_all([defaults, dict(default_options), written, ours, dict(options), of_node])
+    of_part = context.part.options(case, context) if context.part else {}
+    merged = merge_all([defaults, dict(default_options), written, ours, dict(options), of_node, of_part])
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
         **default_env,

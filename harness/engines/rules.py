@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from harness.matrix.models import Model
 from harness.matrix.parallel import Parallel
@@ -36,16 +37,20 @@ class Rule:
     `case.DEFAULTS` when the matrix has no such axis) or a path to a setting, such as ("serve", "dtype"),
     which gives None when unset. The planner asks once for each combination of what is read, not
     for each case, which is what keeps large matrices quick.
+
+    A pair is excluded if either of its roles is. With ``scope`` "pair", only pairs are asked about.
+    With "case", a pair is asked about once, with its whole layout.
     """
 
     reads: tuple[str | tuple[str, ...], ...]
     check: Callable[..., Exclusion | None]
+    scope: Literal["server", "pair", "case"] = "server"
 
 
 def _model_fits_layout(model: Model, parallel: Parallel) -> Exclusion | None:
     if parallel.ep and model.experts == 0:
         return Exclusion(Kind.INVALID, "EP needs a mixture-of-experts model")
-    if parallel.ep and parallel.dp * parallel.tp == 1:
+    if parallel.ep and parallel.dp * parallel.tp * parallel.pcp == 1:
         return Exclusion(Kind.INVALID, "EP needs DP or TP above 1 to spread the experts over")
     if model.heads and model.heads % parallel.tp:
         return Exclusion(Kind.INVALID, f"{model.heads} attention heads do not divide by TP {parallel.tp}")
@@ -54,5 +59,33 @@ def _model_fits_layout(model: Model, parallel: Parallel) -> Exclusion | None:
     return None
 
 
+def _pair_can_serve(launcher: str, sleep: int) -> Exclusion | None:
+    if launcher != "serve":
+        return Exclusion(Kind.INVALID, "a prefiller and a decoder need `vllm serve`")
+    if sleep:
+        return Exclusion(Kind.INVALID, "sleep frees the KV cache that a pair's connector has registered")
+    return None
+
+
+def _external_dp_has_experts(model: Model, parallel: Parallel, external: bool | None) -> Exclusion | None:
+    if external and parallel.dp > 1 and model.experts == 0:
+        reason = "external DP needs a mixture-of-experts model; for two dense decoders, write 2d_tp1"
+        return Exclusion(Kind.INVALID, reason)
+    return None
+
+
+def _external_dp_has_relay(parallel: Parallel, external: bool | None) -> Exclusion | None:
+    if external and parallel.dp > 1 and not parallel.roles:
+        return Exclusion(Kind.INVALID, "external DP needs a layout with a prefiller and a decoder")
+    return None
+
+
+_EXTERNAL_DP = ("serve", "data-parallel-external-lb")
+
 # What vLLM itself demands, on any hardware.
-VLLM_RULES = (Rule(("model", "parallel"), _model_fits_layout),)
+VLLM_RULES = (
+    Rule(("model", "parallel"), _model_fits_layout),
+    Rule(("launcher", "sleep"), _pair_can_serve, "pair"),
+    Rule(("model", "parallel", _EXTERNAL_DP), _external_dp_has_experts, "pair"),
+    Rule(("parallel", _EXTERNAL_DP), _external_dp_has_relay, "case"),
+)

@@ -12,6 +12,7 @@ from harness.errors import HarnessError, InputError, suggestion
 from harness.files import SHIPPED
 from harness.matrix.case import DEFAULTS, Layer, Matrix, Pattern, Value, id_part, read_label
 from harness.matrix.catalog import CATALOG_NAMES, declared_models, find_model, with_known_facts
+from harness.matrix.parallel import ROLES
 from harness.matrix.schema import MatrixFile
 from harness.matrix.settings import Limited
 
@@ -54,7 +55,43 @@ def read_matrix(path: Path) -> Matrix:
             name = ".".join(map(str, keys[1:]))
             raise InputError(layer.place(*keys), f"'{name}' is set by {owner}. Remove it here.", name)
     _check_null_values(matrix)
+    _check_pair_settings(matrix)
     return matrix
+
+
+def _check_pair_settings(matrix: Matrix) -> None:
+    """Refuse settings for a pair that no case would use, and those that the harness fills in."""
+    has_pair = any(value.by_role for value in matrix.axes.get("parallel", ()))
+    for layer in matrix.layers():
+        # A catalog serves many matrices, so its settings may be for the pairs of another one.
+        if not has_pair and layer.document is matrix.layer.document:
+            for key in sorted(layer.settings.model_fields_set & {*ROLES, "proxy"}):
+                cause = f"`{key}` needs a layout with a prefiller and a decoder, such as p_tp1_d_tp1."
+                raise InputError(layer.place(key), cause, key)
+        if has_pair:
+            _check_transfer_config(layer)
+
+
+def _check_transfer_config(layer: Layer) -> None:
+    keys = ("serve", "kv-transfer-config")
+    config = layer.settings.serve.get(keys[1]) or {}
+    if not _is_transfer_config(config):
+        cause = "expected a mapping, as in {kv_connector: NAME, kv_connector_extra_config: {...}}."
+        raise InputError(layer.place(*keys), cause, keys[1])
+    for name in ("kv_role", "kv_port", "engine_id"):
+        if name in config:
+            cause = f"'{name}' is set by the harness for a prefiller and a decoder. Remove it here."
+            raise InputError(layer.place(*keys, name), cause, name)
+
+
+def _is_transfer_config(config: Any) -> bool:
+    if not isinstance(config, dict):
+        return False
+    extra = config.get("kv_connector_extra_config") or {}
+    if not isinstance(extra, dict):
+        return False
+    inner = extra.get("connectors") or []
+    return isinstance(inner, list) and all(map(_is_transfer_config, inner))
 
 
 def _check_null_values(matrix: Matrix) -> None:

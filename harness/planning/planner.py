@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from harness.engines.engine import Engine
-from harness.engines.launch import LaunchContext
+from harness.engines.pair import example_launches
 from harness.engines.rules import VLLM_RULES, Exclusion, Kind, Rule
 from harness.errors import HarnessError, InputError
 from harness.matrix.case import DEFAULTS, Case, Matrix, id_part, read_label
@@ -30,7 +30,7 @@ class Planner:
         self.matrices = matrices
         self.engine = engine
         self.cards = cards
-        self._rules = [*VLLM_RULES, *engine.rules(), Rule(("parallel",), self._too_wide)]
+        self._rules = [*VLLM_RULES, *engine.rules(), Rule(("parallel",), self._too_wide, "case")]
         self.spaces: dict[Matrix, CaseSpace] = {}
         self._matrices_by_ending: dict[str, list[Matrix]] = defaultdict(list)  # by an ID's last word
         for matrix in matrices:
@@ -110,9 +110,10 @@ class Planner:
         return None
 
     def _what_it_tests(self, case: Case) -> Hashable:
-        launch = self.engine.launch(case, LaunchContext.example(case))
+        launches = example_launches(self.engine, case).values()
+        commands = tuple((launch.argv, frozenset(launch.env.items())) for launch in launches)
         checks = case.expect, case.sleep, case.model.noise_ceiling, repr(case.model.tasks)
-        return launch.argv, frozenset(launch.env.items()), case.launcher, checks
+        return commands, tuple(case.proxy), case.launcher, checks
 
     def _identity(self, case: Case) -> Hashable:
         """Return what two cases must share to run as one. A check or a waiver can aim at any axis value."""

@@ -10,6 +10,7 @@ from harness.engines.engine import Engine
 from harness.engines.rules import Kind, Rule
 from harness.errors import InputError
 from harness.matrix.case import DEFAULTS, Case, Layer, Matrix, Pattern, Value
+from harness.matrix.parallel import ROLES
 from harness.matrix.settings import UNSET, merge_all
 from harness.planning.cover import MAX_TUPLES, Grid, Row, TooManyTuples, cover
 
@@ -43,6 +44,7 @@ class CaseSpace:
         self._grid = Grid([len(values) for values in self._axes])
         self._preference = [_simplest_first(axis, values) for axis, values in matrix.axes.items()]
         self._excluded = list(_excluded_by_limits(matrix, self._grid, engine))
+        self._excluded += _excluded_without_pair(matrix, self._grid)
         for rule in rules:
             self._excluded += _excluded_by_rule(matrix, self._grid, rule)
         self._reasons: list[tuple[str, int]] = []  # each row is under the first reason that applies
@@ -249,8 +251,11 @@ def _rows_by_value(matrix: Matrix, grid: Grid) -> Iterator[tuple[str, Value, int
 
 
 def _has_settings(value: Value) -> bool:
-    written = (layer.settings for layer in value.layers)
-    return any(settings.serve or settings.additional_config or settings.env for settings in written)
+    for layer in value.layers:
+        for settings in (each.settings for each in layer.with_roles):
+            if settings.serve or settings.additional_config or settings.env or settings.proxy:
+                return True
+    return bool(value.by_role)
 
 
 def _simplest_first(axis: str, values: Sequence[Value]) -> list[int]:
@@ -279,38 +284,62 @@ def _excluded_by_limits(matrix: Matrix, grid: Grid, engine: Engine) -> Iterator[
                 yield _ExcludedRows(Kind.UNSUPPORTED, f"{axis} {value.label} {limit}", rows)
 
 
+def _excluded_without_pair(matrix: Matrix, grid: Grid) -> Iterator[_ExcludedRows]:
+    """Yield the rows that have a value for each role, such as p_eager_d_acl, and only one server."""
+    for_roles = [(axis, value, rows) for axis, value, rows in _rows_by_value(matrix, grid) if value.by_role]
+    pairs = 0
+    for axis, value, rows in for_roles:  # `parallel` comes first
+        if axis == "parallel":
+            pairs |= rows
+        else:
+            reason = f"{axis} {value.label} needs a layout with a prefiller and a decoder"
+            yield _ExcludedRows(Kind.INVALID, reason, rows & ~pairs)
+
+
 def _excluded_by_rule(matrix: Matrix, grid: Grid, rule: Rule) -> Iterator[_ExcludedRows]:
     """Yield the rows that a rule excludes. It is called once for each combination of the axes it reads."""
     names = list(matrix.axes)
     positions = []
     for position, (axis, axis_values) in enumerate(matrix.axes.items()):
-        if any(_is_read(axis, axis_values, what) for what in rule.reads):
+        has_pair = axis == "parallel" and any(value.by_role for value in axis_values)
+        if has_pair or any(_is_read(axis, axis_values, what) for what in rule.reads):
             positions.append(position)
     excluded: dict[tuple[Kind, str, _Labels], int] = defaultdict(int)
     for combination in grid.combinations(positions):
         values = {names[position]: matrix.axes[names[position]][index] for position, index in combination}
-        arguments = [_argument(matrix.layer, values, what) for what in rule.reads]
-        if exclusion := rule.check(*arguments):
-            key = exclusion.kind, exclusion.reason, tuple(exclusion.duplicate_of.items())
-            excluded[key] |= grid.where(combination)
+        for role in _roles_to_ask(rule, values):
+            arguments = [_argument(matrix.layer, values, what, role) for what in rule.reads]
+            if exclusion := rule.check(*arguments):
+                key = exclusion.kind, exclusion.reason, tuple(exclusion.duplicate_of.items())
+                excluded[key] |= grid.where(combination)
     for (kind, reason, duplicate_of), rows in excluded.items():
         yield _ExcludedRows(kind, reason, rows, duplicate_of)
+
+
+def _roles_to_ask(rule: Rule, values: dict[str, Value]) -> Sequence[str]:
+    """Return the roles that a rule judges. The empty one stands for the whole case."""
+    is_pair = "parallel" in values and values["parallel"].by_role
+    if is_pair and rule.scope != "case":
+        return ROLES
+    return () if rule.scope == "pair" else ("",)
 
 
 def _is_read(axis: str, values: Sequence[Value], what: str | tuple[str, ...]) -> bool:
     """Return whether the axis can change this argument of a rule."""
     if isinstance(what, str):
         return what == axis
-    return any(layer.settings.lookup(what[:2]) is not UNSET for value in values for layer in value.layers)
+    layers = [each for value in values for layer in value.layers for each in layer.with_roles]
+    return any(layer.settings.lookup(what[:2]) is not UNSET for layer in layers)
 
 
-def _argument(base: Layer, values: dict[str, Value], what: str | tuple[str, ...]) -> Any:
+def _argument(base: Layer, values: dict[str, Value], what: str | tuple[str, ...], role: str) -> Any:
     """Return one argument of a rule: an axis's value, or a setting after all layers are merged."""
     if isinstance(what, str):
-        return values[what].parsed if what in values else DEFAULTS[what]
+        return values[what].by_role.get(role, values[what].parsed) if what in values else DEFAULTS[what]
     layers = [base]
     for value in values.values():
         layers += value.layers
+    layers = [each for layer in layers for each in layer.with_roles if each.role in ("", role)]
     setting: Any = merge_all(layer.settings.lookup(what[:1]) for layer in layers)
     for key in what[1:]:
         if not isinstance(setting, dict):

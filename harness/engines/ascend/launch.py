@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from harness.engines.ascend.connector import transfer_config
 from harness.engines.ascend.release import CUDAGRAPH_MODES, Release
-from harness.engines.launch import Launch, LaunchContext, vllm_launch
+from harness.engines.launch import TRANSFER, Launch, LaunchContext, vllm_launch
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.platforms.npu_smi import Chip
@@ -58,11 +59,14 @@ def ascend_launch(
         unset += DISABLE_GRAPHS
     if case.sleep:
         unset.append(ALLOCATOR)
+    options = _options(case, release)
+    if context.part:
+        options[TRANSFER] = transfer_config(case, context.part)
     return vllm_launch(
         case,
         context,
         default_options={"quantization": "ascend" if case.model.quantization else None},
-        options=_options(case, release),
+        options=options,
         default_env=default_env,
         env=env,
         unset=tuple(name for name in unset if name not in env and name not in case.env),
@@ -97,11 +101,12 @@ def _network(case: Case, context: LaunchContext) -> dict[str, str]:
 def _port_block(context: LaunchContext, chips: Mapping[int, Chip]) -> int:
     """Return the number of a block of ports that no other server uses."""
     if context.node:
-        return context.node.ports[0]
+        return context.part.instance if context.part else context.node.ports[0]
     # Containers on the host's network each have a logical card 0, so the physical place is better. Some
     # hosts number their boards sparsely, though, and then two cards could fall in one block.
     blocks = {card: (2 * board + die) % BLOCKS for card, (board, die) in chips.items()}
-    first = min(context.cards)
+    # The servers of external DP ranks form one HCCL group, so they share a block.
+    first = context.part.first_card if context.part else min(context.cards)
     if len(set(blocks.values())) < len(blocks):
         return first
     return blocks.get(first, first)

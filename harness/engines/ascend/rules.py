@@ -118,7 +118,7 @@ class AscendRules:
 
     def _memory(self, model: Model, parallel: Parallel) -> Exclusion | None:
         # Experts are spread over DP ranks too, with or without EP. A dense model is copied to each.
-        sharing = parallel.tp * parallel.pp if model.experts == 0 else parallel.cards
+        sharing = parallel.cards_per_rank if model.experts == 0 else parallel.cards
         card_gib = self.memory_mb / 1024
         if model.weights_gib and model.weights_gib / sharing > MOST_FOR_WEIGHTS * card_gib:
             return _unsupported(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from harness.engines.cpu import install
 from harness.engines.engine import Engine
 from harness.engines.evidence import Evidence
 from harness.engines.fingerprint import describe_code
-from harness.engines.launch import Launch, LaunchContext, vllm_launch
+from harness.engines.launch import TRANSFER, Launch, LaunchContext, Node, vllm_launch
 from harness.engines.rules import Exclusion, Kind, Rule
 from harness.errors import Finding
 from harness.files import cache_folder
@@ -58,6 +59,16 @@ def _launcher_takes_layout(launcher: str, parallel: Parallel) -> Exclusion | Non
     return None
 
 
+def _nixl_env(port: int, node: Node | None) -> dict[str, str]:
+    """Return the variables that keep NIXL on TCP, and on one interface."""
+    return {
+        "UCX_TLS": "tcp,self",
+        "UCX_NET_DEVICES": node.interface if node else "lo",
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": node.address if node else "127.0.0.1",
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port),  # each DP rank adds its number
+    }
+
+
 class CpuEngine(Engine):
     """The build that `setup-cpu` installs, or the one behind --engine-python."""
 
@@ -96,15 +107,22 @@ class CpuEngine(Engine):
         )
 
     def launch(self, case: Case, context: LaunchContext) -> Launch:
-        return vllm_launch(
+        default_options: dict[str, Any] = dict(_DEFAULT_OPTIONS)
+        env = {"NPU_MATRIX_PLATFORM": "cpu"}
+        nixl_env = {}
+        if context.part:
+            default_options[TRANSFER] = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+            nixl_env = _nixl_env(context.part.kv_port, context.node)
+        launch = vllm_launch(
             case,
             context,
-            default_options=_DEFAULT_OPTIONS,
+            default_options=default_options,
             options={},
             default_env=self._default_env,
-            env={"NPU_MATRIX_PLATFORM": "cpu"},
+            env=env | nixl_env,
             unset=_UNSET,
         )
+        return replace(launch, read_late=tuple(nixl_env))
 
     def lint(self, layers: Sequence[Layer]) -> dict[Layer, list[Finding]]:
         return lint_vllm(layers, self.python)
