@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -12,7 +12,8 @@ from harness.documents import BOOLEANS, Document, KeyPath, fold
 from harness.errors import Place, suggestion
 from harness.matrix.benchmarks import Benchmark, merge_benchmarks
 from harness.matrix.models import Model
-from harness.matrix.parallel import Parallel
+from harness.matrix.parallel import DECODE, PREFILL, Parallel
+from harness.matrix.proxy import beside
 from harness.matrix.settings import Limited, merge_all
 
 Backend = Literal["ascend", "cpu"]
@@ -31,7 +32,7 @@ DEFAULTS: dict[str, Any] = {
 }
 
 # The second half of keywords such as `deepseek_ep`.
-FEATURES = ("ep", "tp", "dp", "pp", "sleep", "nz", "ge", "acl", "eager")
+FEATURES = ("ep", "tp", "dp", "pp", "sleep", "nz", "ge", "acl", "eager", "pd")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,18 @@ class Layer:
     settings: Limited
     document: Document
     keys: KeyPath
+    role: str = ""  # set for the `prefill:` or `decode:` block of another layer
+
+    @cached_property
+    def with_roles(self) -> tuple["Layer", ...]:
+        """Return this layer, then its `prefill:` and `decode:` blocks as layers."""
+        layers = [self]
+        for role, block in ((PREFILL, self.settings.prefill), (DECODE, self.settings.decode)):
+            if block:
+                layers.append(
+                    Layer(Limited.model_construct(**dict(block)), self.document, (*self.keys, role), role)
+                )
+        return tuple(layers)
 
     def place(self, *keys: str | int) -> Place:
         """Return where a setting is written, as in ``place("env", "HCCL_BUFFSIZE")``."""
@@ -56,6 +69,9 @@ class Value:
     parsed: Any  # a Model, a Parallel, or the label
     layers: tuple[Layer, ...] = ()
     covered: bool = True  # False for a value that only an `include` names
+    by_role: dict[str, Any] = field(
+        default_factory=dict
+    )  # each role's `parsed`, for p_eager_d_acl and the like
 
     def is_named(self, text: str) -> bool:
         """Return whether the text is this value's label, or its part of a case ID."""
@@ -94,7 +110,7 @@ class Matrix:
         for values in self.axes.values():
             for value in values:
                 layers += value.layers
-        return layers
+        return [each for layer in layers for each in layer.with_roles]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +120,7 @@ class Case:
     matrix: Matrix = field(repr=False)
     values: dict[str, Value] = field(repr=False)
     expect: Literal["pass", "refusal"] = "pass"
+    role: str = ""  # set for one side of a pair: see `roles`
 
     def __repr__(self) -> str:
         return f"Case({self.id})"
@@ -139,6 +156,32 @@ class Case:
     def cards(self) -> int:
         return self.parallel.cards
 
+    @cached_property
+    def roles(self) -> dict[str, "Case"]:
+        """Return a pair's prefiller and decoder, each with its own layout and settings. Else nothing.
+
+        The pair's own `graph`, `nz`, `serve`, `additional_config` and `env` are the decoder's.
+        """
+        return {role: replace(self, role=role) for role in self.parallel.roles}
+
+    @property
+    def pair(self) -> "Case":
+        """Return the case that this is one role of."""
+        return replace(self, role="")
+
+    @property
+    def has_external_dp(self) -> bool:
+        """Return whether each DP rank of this role is a server of its own."""
+        return self.parallel.dp > 1 and bool(self.serve.get("data-parallel-external-lb"))
+
+    @property
+    def proxy(self) -> list[str]:
+        """Return the proxy that the matrix names for a pair, as arguments of Python. Empty if none."""
+        for layer in reversed(self.layers):
+            if self.roles and layer.settings.proxy is not None:
+                return beside(layer.document.path, layer.settings.proxy)
+        return []
+
     @property
     def graph(self) -> str | None:
         """Return the graph mode, or None to let the engine choose."""
@@ -163,19 +206,25 @@ class Case:
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
         """Return the layers of settings, lowest first: the matrix, the model, then each axis value."""
-        return (self.matrix.layer, *(layer for value in self.values.values() for layer in value.layers))
+        written = (self.matrix.layer, *(layer for value in self.values.values() for layer in value.layers))
+        roles = ("", self.role, *self.roles)
+        return tuple(each for layer in written for each in layer.with_roles if each.role in roles)
+
+    @property
+    def _own_layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.role in ("", self.role or DECODE)]
 
     @cached_property
     def serve(self) -> dict[str, Any]:
-        return merge_all(layer.settings.serve for layer in self.layers)
+        return merge_all(layer.settings.serve for layer in self._own_layers)
 
     @cached_property
     def additional_config(self) -> dict[str, Any]:
-        return merge_all(layer.settings.additional_config for layer in self.layers)
+        return merge_all(layer.settings.additional_config for layer in self._own_layers)
 
     @cached_property
     def env(self) -> dict[str, str]:
-        return merge_all(layer.settings.env for layer in self.layers)
+        return merge_all(layer.settings.env for layer in self._own_layers)
 
     @cached_property
     def benchmarks(self) -> list[Benchmark]:
@@ -188,6 +237,9 @@ class Case:
     @property
     def features(self) -> dict[str, bool]:
         """Return whether the case has each of `FEATURES`."""
+        if self.roles:
+            prefill, decode = (role.features for role in self.roles.values())
+            return {name: prefill[name] or decode[name] for name in FEATURES} | {"pd": True}
         graph = self.graph or ""
         return {
             "ep": self.parallel.ep,
@@ -199,6 +251,7 @@ class Case:
             "ge": graph == "ge",
             "acl": graph.startswith("acl"),
             "eager": graph == "eager",
+            "pd": False,
         }
 
     @property
@@ -206,7 +259,10 @@ class Case:
         return [f"{self.model.family}_{feature}" for feature, present in self.features.items() if present]
 
     def _parsed(self, axis: str) -> Any:
-        return self.values[axis].parsed if axis in self.values else DEFAULTS[axis]
+        if axis not in self.values:
+            return DEFAULTS[axis]
+        value = self.values[axis]
+        return value.by_role.get(self.role, value.parsed)
 
 
 def effective_dtype(model: Model, option: str | None) -> str:
@@ -241,7 +297,9 @@ def read_label(axis: str, text: str, backend: str) -> Value:
     """Return the value that a label names, on any axis but `model`. Raises ValueError with the cause."""
     if axis == "parallel":
         parallel = Parallel.parse(text)
-        return Value(str(parallel), str(parallel), parallel)
+        return Value(str(parallel), str(parallel), parallel, by_role=parallel.roles)
+    if axis in ("graph", "nz") and (halves := re.fullmatch(r"p_(.+?)_d_(.+)", id_part(text))):
+        return _for_each_role(*(read_label(axis, half, backend) for half in halves.groups()))
     if axis in ("sleep", "nz"):
         level = _read_level(axis, text)
         return Value(level, f"{axis}{level}", level)
@@ -255,6 +313,16 @@ def read_label(axis: str, text: str, backend: str) -> Value:
     if not id_part(text):
         raise ValueError(f"'{text}' needs a letter or a digit to appear in a case ID.")
     return Value(text.lower(), id_part(text), text.lower())
+
+
+def _for_each_role(prefill: Value, decode: Value) -> Value:
+    """Return a value such as p_eager_d_acl_decode."""
+    if prefill.by_role or decode.by_role:
+        raise ValueError("give one value for the prefiller and one for the decoder, as in p_eager_d_acl.")
+    if prefill.label == decode.label:
+        return decode
+    label = f"p_{prefill.id_part}_d_{decode.id_part}"
+    return Value(label, label, decode.parsed, by_role={PREFILL: prefill.parsed, DECODE: decode.parsed})
 
 
 def _read_level(axis: str, text: str) -> int:

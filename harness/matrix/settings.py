@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from harness.documents import KeyPath, Lowered, OneOrMany, Scalar, Schema, Unquoted, fold, key_error, typed
 from harness.matrix.benchmarks import Benchmarks
+from harness.matrix.proxy import ProxyCommand
 
 _BY_PARALLEL = "the `parallel` axis"
 _BY_GRAPH = "the `graph` axis"
@@ -18,13 +19,14 @@ _SERVER_OPTIONS = ("host", "port", "uds", "api-key", "config", "served-model-nam
 _BY_HARNESS = "the harness"
 PLACEMENT_OPTIONS = (
     *("nnodes", "node-rank", "master-addr", "master-port", "headless"),
-    *(f"data-parallel-{part}" for part in ("size-local", "start-rank", "address", "rpc-port")),
+    *(f"data-parallel-{part}" for part in ("size-local", "start-rank", "rank", "address", "rpc-port")),
 )
 
 # What may not be set by hand, and who sets it. Setting it would make a case's ID a lie.
 OWNED: dict[KeyPath, str] = {
     **{("serve", f"{kind}-parallel-size"): _BY_PARALLEL for kind in ("tensor", "pipeline", "data")},
     **{("serve", alias): _BY_PARALLEL for alias in ("tp", "pp", "dp", "ep", "enable-expert-parallel")},
+    **{("serve", name): _BY_PARALLEL for name in ("pcp", "prefill-context-parallel-size")},
     ("serve", "enforce-eager"): _BY_GRAPH,
     ("serve", "compilation-config", "cudagraph_mode"): _BY_GRAPH,
     ("additional_config", "torchair_graph_config", "enabled"): _BY_GRAPH,
@@ -222,6 +224,9 @@ class Limited(Settings):
     releases: Releases | None = Field(None, description='Releases of vllm-ascend: a list, or ">=0.13,<0.20".')
     socs: OneOrMany[Annotated[Soc, Lowered]] = []
     benchmarks: Benchmarks | None = Field(None, description="An empty list removes those of lower layers.")
+    prefill: Settings | None = Field(None, description="For the prefillers of a layout such as p_tp2_d_tp1.")
+    decode: Settings | None = Field(None, description="For its decoders.")
+    proxy: ProxyCommand | None = Field(None, description="A Python program in front of them, or `none`.")
 
     def rules_out(self, release: Version | None, soc: str | None) -> str | None:
         """Return why these settings are not for this release and chip, or None if they are."""

@@ -24,7 +24,8 @@ def secrets_of(*cases: Case) -> str:
     """Return a pattern for the secrets of these cases and of the host."""
     settings: list[object] = [dict(os.environ)]
     for case in cases:
-        settings += [case.env, case.serve, case.additional_config]
+        for each in (case, *case.roles.values()):
+            settings += [each.env, each.serve, each.additional_config, each.proxy]
     return secret_pattern({"settings": settings})
 
 
