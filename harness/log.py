@@ -26,27 +26,31 @@ class _LogHandler(logging.Handler):
 
 
 @contextlib.contextmanager
-def logging_to(folder: Path, clean: Callable[[str], str], *, quiet: bool) -> Iterator[None]:
-    """Log to standard error and to the run's folder inside this block. `clean` hides the secrets."""
+def logging_to(folder: Path, clean: Callable[[str], str]) -> Iterator[Callable[[], None]]:
+    """Log to standard error and to the run's folder inside this block. `clean` hides the secrets.
+
+    Yields a function that ends the logging to standard error.
+    """
     logger = logging.getLogger("harness")
     with contextlib.ExitStack() as stack:
 
-        def add(descriptor: int, level: int, formatter: logging.Formatter) -> None:
+        def add(descriptor: int, level: int, formatter: logging.Formatter) -> logging.Handler:
             stack.callback(os.close, descriptor)
             handler = _LogHandler(descriptor, clean)
             handler.setLevel(level)
             handler.setFormatter(formatter)
             logger.addHandler(handler)
             stack.callback(logger.removeHandler, handler)
+            return handler
 
         folder.mkdir(parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         add(os.open(folder / FILE_NAME, flags, 0o666), logging.DEBUG, _FILE_FORMAT)
-        if not quiet:
-            add(os.dup(2), logging.INFO, _TERMINAL_FORMAT)  # a copy: pytest redirects 2 while a check runs
+        # A copy, since pytest redirects 2 while a check runs.
+        terminal = add(os.dup(2), logging.INFO, _TERMINAL_FORMAT)
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.DEBUG)
         # The root logger's handlers, such as pytest's --log-file, would get the text with its secrets.
         stack.callback(setattr, logger, "propagate", logger.propagate)
         logger.propagate = False
-        yield
+        yield lambda: logger.removeHandler(terminal)

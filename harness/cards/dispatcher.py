@@ -32,6 +32,7 @@ class Dispatcher:
         self._timeout = _wait_timeout()
         self._run = f"{psutil.Process().username()}@{socket.gethostname()}, pid {os.getpid()}"
         self._leases: list[Lease] = []
+        self.cards_of: dict[str, tuple[int, ...]] = {}  # by job name: its last lease
         self._turn: tuple[Job, int] | None = None  # the job that waits, and since when
         self._stalled_at: float | None = None
         self._said = ""
@@ -86,6 +87,7 @@ class Dispatcher:
         lease = self._locks.take([self.host.cards[card] for card in placement.cards], self._claim(placement))
         if lease:
             self._leases.append(lease)
+            self.cards_of[placement.job.name] = lease.cards
             for card in lease.cards:
                 self.host.saw_leased(card)
         return lease

@@ -4,15 +4,19 @@ import difflib
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from harness.engines.engine import Engine
 from harness.engines.pair import example_launches
 from harness.engines.rules import VLLM_RULES, Exclusion, Kind, Rule
 from harness.errors import HarnessError, InputError
-from harness.matrix.case import DEFAULTS, Case, Matrix, id_part, read_label
+from harness.matrix.case import DEFAULTS, Case, Matrix, Value, id_part, read_label
 from harness.matrix.parallel import Parallel
 from harness.matrix.settings import Limited
 from harness.planning.space import CaseSpace, Omission
+
+PLAIN_GRAPHS = ("eager", "default")
+_PLAIN_OF = "plain-of-"  # in the ID of a `Planner.plain` case, before that of the case that it is made from
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class Planner:
     def case(self, case_id: str) -> Case:
         """Return the case with this ID: any valid combination, whether or not a cover picks it."""
         wanted = "-".join(map(id_part, case_id.split("-")))  # so that a label can be typed in its own script
+        if f"-{_PLAIN_OF}" in wanted:
+            return self._plain_case(wanted)
         found = [space.find(wanted) for space in self.spaces.values()]
         for case in found:
             if isinstance(case, Case):
@@ -94,8 +100,8 @@ class Planner:
         values["graph"] = read_label("graph", graph, self.engine.platform.name)
         matrix = replace(
             case.matrix,
-            name="plain",
-            axes={axis: (replace(value, layers=(), covered=True),) for axis, value in values.items()},
+            name=f"{_PLAIN_OF}{case.id}",
+            axes={axis: (_without_settings(value),) for axis, value in values.items()},
             excludes=(),
             includes=(),
             layer=replace(
@@ -103,6 +109,17 @@ class Planner:
             ),
         )
         return CaseSpace(matrix, self.engine, self._rules).simplest({})
+
+    def _plain_case(self, case_id: str) -> Case:
+        """Return a case of `plain` by its ID, so that a reference that a message names can be run."""
+        label, _, origin = case_id.partition(f"-{_PLAIN_OF}")
+        plain = None
+        if (graph := label.rpartition("-")[2]) in PLAIN_GRAPHS:
+            plain = self.plain(self.case(origin), graph)
+        if not plain or plain.id != case_id:
+            raise HarnessError(f"{case_id} is not a reference of {origin}. Copy the whole ID.")
+        self.spaces[plain.matrix] = CaseSpace(plain.matrix, self.engine, self._rules)
+        return plain
 
     def _too_wide(self, parallel: Parallel) -> Exclusion | None:
         if self.cards is not None and parallel.cards > self.cards:
@@ -145,6 +162,13 @@ class Planner:
         known = [case.id for case in (*corrected, *self.plan("pr").cases) if isinstance(case, Case)]
         nearest = difflib.get_close_matches(case_id, known, n=1)
         return f"Did you mean {nearest[0]}?" if nearest else "`npu-matrix plan` lists the IDs."
+
+
+def _without_settings(value: Value) -> Value:
+    """Return the value with layers that set nothing, but still say where a model's facts are written."""
+    nothing: dict[str, Any] = {"serve": {}, "additional_config": {}, "env": {}}
+    layers = [replace(layer, settings=layer.settings.model_copy(update=nothing)) for layer in value.layers]
+    return replace(value, layers=tuple(layers), covered=True)
 
 
 def _id_endings(matrix: Matrix) -> list[str]:

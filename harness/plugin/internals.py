@@ -6,10 +6,11 @@ after collection, and send a case only when `cards.scheduler` has leased cards f
 
 import contextlib
 import importlib
+import io
 import os
 import signal
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -49,6 +50,19 @@ def filter_terminal(config: pytest.Config, change: Callable[[str], str]) -> None
     if terminal := config.pluginmanager.get_plugin("terminalreporter"):
         write = terminal._tw.write
         terminal._tw.write = lambda text, **markup: write(change(text), **markup)
+
+
+@contextlib.contextmanager
+def holding_output(config: pytest.Config) -> Iterator[None]:
+    """Keep back what pytest and xdist print inside this block, and print it afterwards."""
+    writer = config.get_terminal_writer()
+    file, held = writer._file, io.StringIO()
+    writer._file = held
+    try:
+        yield
+    finally:
+        writer._file = file
+        file.write(held.getvalue())
 
 
 def collect_everything_under_lf(config: pytest.Config) -> None:

@@ -24,6 +24,7 @@ from harness.plugin.session import (
     refusing,
     runs_tests,
 )
+from harness.plugin.terminal import Terminal, shows_live_view
 from harness.results.attempt import (
     Attempt,
     Clean,
@@ -92,11 +93,16 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         runner = config.stash[RUNNER]
         with refusing(f"cannot write the run's record in {runner.config.folder}"):
-            log = logging_to(runner.config.folder, cleaner(*cases), quiet=config.get_verbosity() < -1)
-            runner.cleanup.enter_context(log)
+            stop_printing = runner.cleanup.enter_context(logging_to(runner.config.folder, cleaner(*cases)))
+        if config.get_verbosity() < -1:
+            stop_printing()
         if is_controller(config):
             with refusing():
-                config.pluginmanager.register(Reporter(runner.prepare(), session))
+                recorder = runner.prepare()
+                config.pluginmanager.register(Reporter(recorder, session))
+                config.pluginmanager.register(Terminal(recorder, runner, config))
+        if shows_live_view(config):
+            stop_printing()
     return (yield)
 
 
@@ -182,14 +188,6 @@ class Reporter:
         self._session = session
         if session.testsfailed:
             recorder.record.errors.append(f"{counted(session.testsfailed, 'file')} could not be collected.")
-        internals.hide_progress(session.config)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> Generator[None, Any, Any]:
-        category, _, word = yield
-        if category == "xfailed" and report.nodeid in self._recorder.checks:
-            word = "WAIVED"
-        return category, "", word  # dots would break up the lines of progress
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._recorder.begin_test(nodeid)

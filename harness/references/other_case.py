@@ -17,7 +17,7 @@ from harness.engines.launch import LaunchContext
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
-from harness.planning.planner import Planner
+from harness.planning.planner import PLAIN_GRAPHS, Planner
 from harness.references.cache import Cache, cache_name
 from harness.references.data import Reference
 from harness.secrets import scrub
@@ -109,7 +109,7 @@ def _candidates(planner: Planner, case: Case) -> Iterator[Case | None]:
     yield planner.simplest(case)
     for axis in ("graph", "parallel"):
         yield from (planner.vary(case, {axis: value.label}) for value in case.matrix.axes.get(axis, ()))
-    yield from (planner.plain(case, graph) for graph in ("eager", "default"))
+    yield from (planner.plain(case, graph) for graph in PLAIN_GRAPHS)
 
 
 def _launch(engine: Engine, case: Case) -> object:

@@ -14,6 +14,8 @@ from harness.services.errors import ServerFault
 from harness.speed.measurement import Measurement
 from harness.terminal import printable
 
+NOT_RUN = "not run, since earlier: "  # begins the message of each check after the one that lost the server
+
 _DEEPEST = 20  # a value in `measured` may hold itself
 
 
@@ -44,7 +46,7 @@ class NotJudged(HarnessError):
     @classmethod
     def after(cls, error: BaseException, check: str) -> "NotJudged":
         first_line = str(error).partition("\n")[0]
-        not_judged = cls(f"not run, since earlier: {first_line}")
+        not_judged = cls(f"{NOT_RUN}{first_line}")
         not_judged.check = check
         return not_judged
 

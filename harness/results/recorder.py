@@ -133,9 +133,12 @@ class Recorder:
             self._overrule(test, failure)
         return self._writer.update(case)
 
+    def ends_its_case(self, test: str) -> bool:
+        return test in self._last_tests and test not in self._to_rerun
+
     def end_test(self, test: str) -> None:
         """Show how the test's case ended, if this was its last test."""
-        if test in self._last_tests and test not in self._to_rerun:
+        if self.ends_its_case(test):
             self._ended_cases += 1
             headline = case_headline(self.checks[test][0])
             logger.info("[%d/%d] %s", self._ended_cases, len(self.record.cases), headline)

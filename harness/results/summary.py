@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from harness.engines.engine import Engine
 from harness.errors import counted
+from harness.results.attempt import NOT_RUN
 from harness.results.record import CaseResult, Run
 from harness.results.verdict import EMULATED_WARNING, STATES, bad_checks, case_verdict, run_verdict
 from harness.terminal import printable
@@ -62,17 +63,28 @@ def summary(run: Run, folder: Path) -> Iterator[Line]:
         yield Line(f"GREEN: {verdict.line}", "green" if verdict.whole else "yellow")
 
 
-def _case_lines(case: CaseResult) -> Iterator[Line]:
+def case_line(case: CaseResult) -> Line:
+    """Return the case's headline in the colour of its verdict."""
     verdict = case_verdict(case)
     if verdict.red:
-        yield Line(case_headline(case), "red")
-    else:
-        yield Line(case_headline(case), "green" if verdict.whole else "yellow")
+        return Line(case_headline(case), "red")
+    return Line(case_headline(case), "green" if verdict.whole else "yellow")
+
+
+def _case_lines(case: CaseResult) -> Iterator[Line]:
+    verdict = case_verdict(case)
+    yield case_line(case)
     if case.retried_after:
         yield Line(f"    retried once after: {case.retried_after.title}", "yellow")
-    for check in bad_checks(case)[:1]:
+    never_ran = 0
+    for check in bad_checks(case):
         first_line = check.message.partition("\n")[0]
-        yield Line(f"    {check.name}: {first_line}")
+        if first_line.startswith(NOT_RUN):
+            never_ran += 1
+        else:
+            yield Line(f"    {check.name}: {first_line}")
+    if never_ran:
+        yield Line(f"    {counted(never_ran, 'later check')} could not run")
     if verdict.red:
         yield Line(f"    reproduce: {case.reproduce}")
         return

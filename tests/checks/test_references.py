@@ -26,8 +26,11 @@ def test_the_simplest_case_is_the_reference_of_others_but_never_its_own(tmp_path
     outcome = host.pytest(matrix, *ONLY_LOGPROBS)
     assert outcome.outcomes == {"toy_w8a8-tp1": "passed", "toy_w8a8-tp2": "passed"}, outcome.output
     assert check(outcome, "toy_w8a8-tp2")["measured"]["reference"] == "the case toy_w8a8-tp1"
-    assert check(outcome, "toy_w8a8-tp1")["measured"]["reference"] == "the case toy_w8a8-tp1-eager-plain"
+    plain = "toy_w8a8-tp1-eager-plain-of-toy_w8a8-tp1"
+    assert check(outcome, "toy_w8a8-tp1")["measured"]["reference"] == f"the case {plain}"
     assert "self-consistent only (2 cases)" in outcome.output
+    again = host.npu_matrix("run", f"--case={plain}", *ONLY_LOGPROBS)
+    assert again.outcomes == {plain: "passed"}, again.output
 
 
 class Bench:

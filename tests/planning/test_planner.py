@@ -117,7 +117,9 @@ def test_one_id_for_two_cases_is_an_error_that_a_name_resolves(planner):
 def test_a_plain_twin_keeps_what_serving_needs_and_drops_the_tuning(planner):
     planned = planner("axes: {model: moe, parallel: tp2}\nserve: {seed: 1}\nadditional_config: {a: 1}")
     plain = planned.plain(planned.case("moe-tp2"), "eager")
-    assert (plain.id, plain.serve, plain.additional_config) == ("moe-tp2-eager-plain", {"seed": 1}, {})
+    plain_id = "moe-tp2-eager-plain-of-moe-tp2"
+    assert planned.case(plain_id).serve == plain.serve
+    assert (plain.id, plain.serve, plain.additional_config) == (plain_id, {"seed": 1}, {})
     assert planned.plain(plain, "ge") is None
 
 
