@@ -31,7 +31,9 @@ def logging_to(folder: Path, clean: Callable[[str], str]) -> Iterator[Callable[[
 
     Yields a function that ends the logging to standard error.
     """
-    logger = logging.getLogger("harness")
+    # It stands in for the root logger. pytest adds its handlers, such as --log-file's, to the root and to
+    # any logger that does not propagate, and they would get the text with its secrets.
+    top = logging.Logger("npu-matrix")
     with contextlib.ExitStack() as stack:
 
         def add(descriptor: int, level: int, formatter: logging.Formatter) -> logging.Handler:
@@ -39,8 +41,7 @@ def logging_to(folder: Path, clean: Callable[[str], str]) -> Iterator[Callable[[
             handler = _LogHandler(descriptor, clean)
             handler.setLevel(level)
             handler.setFormatter(formatter)
-            logger.addHandler(handler)
-            stack.callback(logger.removeHandler, handler)
+            top.addHandler(handler)
             return handler
 
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,9 +49,9 @@ def logging_to(folder: Path, clean: Callable[[str], str]) -> Iterator[Callable[[
         add(os.open(folder / FILE_NAME, flags, 0o666), logging.DEBUG, _FILE_FORMAT)
         # A copy, since pytest redirects 2 while a check runs.
         terminal = add(os.dup(2), logging.INFO, _TERMINAL_FORMAT)
+        logger = logging.getLogger("harness")
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.DEBUG)
-        # The root logger's handlers, such as pytest's --log-file, would get the text with its secrets.
-        stack.callback(setattr, logger, "propagate", logger.propagate)
-        logger.propagate = False
-        yield lambda: logger.removeHandler(terminal)
+        stack.callback(setattr, logger, "parent", logger.parent)
+        logger.parent = top
+        yield lambda: top.removeHandler(terminal)

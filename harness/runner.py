@@ -168,7 +168,9 @@ class CaseRun:
         """Return the lines that end a failure's message: the log, and how to run the case again."""
         if isinstance(error, NotJudged):
             return ""
-        log = f"\nLog: {self.runner.config.folder / self.facts.log}" if self.facts.log else ""
+        log = ""
+        if self.facts.log and not isinstance(error, ServerFault):  # which names its own log
+            log = f"\nLog: {self.runner.config.folder / self.facts.log}"
         return f"\n{log}\nReproduce: {self.runner.config.reproduce(self.case)}"
 
     def record(self, attempt: Attempt) -> Update:

@@ -59,6 +59,13 @@ def _model_fits_layout(model: Model, parallel: Parallel) -> Exclusion | None:
     return None
 
 
+def _launcher_takes_layout(launcher: str, parallel: Parallel) -> Exclusion | None:
+    # From 0.17, vllm-ascend hangs even earlier: it lacks the fix in vLLM's pull request 33701.
+    if launcher == "external" and parallel.pp > 1:
+        return Exclusion(Kind.UNSUPPORTED, "vLLM's external launcher crashes on prompt logprobs under PP")
+    return None
+
+
 def _pair_can_serve(launcher: str, sleep: int) -> Exclusion | None:
     if launcher != "serve":
         return Exclusion(Kind.INVALID, "a prefiller and a decoder need `vllm serve`")
@@ -85,6 +92,7 @@ _EXTERNAL_DP = ("serve", "data-parallel-external-lb")
 # What vLLM itself demands, on any hardware.
 VLLM_RULES = (
     Rule(("model", "parallel"), _model_fits_layout),
+    Rule(("launcher", "parallel"), _launcher_takes_layout),
     Rule(("launcher", "sleep"), _pair_can_serve, "pair"),
     Rule(("model", "parallel", _EXTERNAL_DP), _external_dp_has_experts, "pair"),
     Rule(("parallel", _EXTERNAL_DP), _external_dp_has_relay, "case"),

@@ -86,7 +86,8 @@ def test_a_secret_is_hidden_in_all_that_pytest_prints(project, monkeypatch, capf
         def test_without_a_case():
             raise ValueError("failure " + os.environ["HF_TOKEN"])
     """
-    output = project.run("--continue-on-collection-errors", suite=suite).output + capfd.readouterr().err
+    output = project.run("--continue-on-collection-errors", "--log-file=log", suite=suite).output
+    output += capfd.readouterr().err + (project.folder / "log").read_text()
     assert "abcdefghij" not in output
     for source in ("import", "progress", "warning", "failure"):
         assert f"{source} ***" in output

@@ -19,7 +19,6 @@ from harness.interpreter import find_packages
 from harness.lint.settings.linter import lint_vllm
 from harness.matrix.case import GRAPHS, Case, Layer
 from harness.matrix.models import Model
-from harness.matrix.parallel import Parallel
 from harness.models.download import fetch_weights
 from harness.models.generated import generated_model
 from harness.platforms.cpu import CpuPlatform
@@ -50,12 +49,6 @@ def _nz_exists(nz: int | None) -> Exclusion | None:
 def _weights_are_plain(model: Model) -> Exclusion | None:
     if model.quantization:
         return Exclusion(Kind.INVALID, f"{model.quantization} weights need Ascend kernels")
-    return None
-
-
-def _launcher_takes_layout(launcher: str, parallel: Parallel) -> Exclusion | None:
-    if launcher == "external" and parallel.pp > 1:
-        return Exclusion(Kind.UNSUPPORTED, "vLLM's external launcher crashes on prompt logprobs under PP")
     return None
 
 
@@ -103,7 +96,6 @@ class CpuEngine(Engine):
             Rule(("graph",), _graph_exists),
             Rule(("nz",), _nz_exists),
             Rule(("model",), _weights_are_plain),
-            Rule(("launcher", "parallel"), _launcher_takes_layout),
         )
 
     def launch(self, case: Case, context: LaunchContext) -> Launch:
