@@ -51,9 +51,9 @@ def _one_for_each_rank(whole: Placement) -> list[Placement]:
     return placements
 
 
-def example_launches(engine: Engine, case: Case) -> dict[str, Launch]:
+def example_launches(engine: Engine, case: Case, example: LaunchContext | None = None) -> dict[str, Launch]:
     """Return the launch of each server of any case, by name, on one made-up host that is wide enough."""
-    example = LaunchContext.example(case)
+    example = example or LaunchContext.example(case)
     if not case.roles:
         return {"main": engine.launch(case, example)}
     launches = {}

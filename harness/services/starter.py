@@ -53,6 +53,11 @@ def scratch_variables(scratch: Path) -> dict[str, str]:
 # What runs in place of the word "vllm", for each value of the `launcher` axis.
 _MODULES = {"serve": "vllm.entrypoints.cli.main", "external": "npu_matrix_engine.external.launcher"}
 
+
+def command_of(engine: Engine, case: Case, launch: Launch) -> list[str]:
+    return [str(engine.python), "-m", _MODULES[case.launcher], *launch.argv[1:]]
+
+
 # A socket's path has 107 bytes, of which the scratch folder's name and vLLM's UUID take 61.
 _LONGEST_TEMPORARY_FOLDER = 40
 
@@ -98,7 +103,7 @@ class Starter:
         launch = self._engine.launch(case, site)
         env = engine_environment(self._inherited, launch)
         spec = ProcessSpec(
-            command=[str(self._engine.python), "-m", _MODULES[case.launcher], *launch.argv[1:]],
+            command=command_of(self._engine, case, launch),
             env={**scratch_variables(site.scratch), **env},
             log=str(folder.absolute() / "server.log"),
             scratch=str(site.scratch),
