@@ -46,7 +46,11 @@ def own_suites() -> list[Path]:
 
 
 def known_check_names() -> set[str]:
-    """Return the names of the tests in the packaged suites and in ./suites, without importing them."""
+    return {name for _, name in known_checks()}
+
+
+def known_checks() -> set[tuple[str, str]]:
+    """Return the file and name of each test in the packaged suites and ./suites, without importing them."""
     names = set()
     for file in [*files_in(PACKAGED), *own_suites()]:
         try:
@@ -55,10 +59,10 @@ def known_check_names() -> set[str]:
             raise InputError(Place(file, error.lineno or 1), f"this is not Python: {error.msg}.") from None
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef):
-                names.add(node.name)
+                names.add((file.name, node.name))
             elif isinstance(node, ast.alias):
-                names.add(node.asname or node.name)
-    return {name for name in names if name.startswith("test")}
+                names.add((file.name, node.asname or node.name))
+    return {(file, name) for file, name in names if name.startswith("test")}
 
 
 def suite_files(root: Path, testpaths: Iterable[str], selected: Iterable[Path]) -> set[Path]:
@@ -239,7 +243,7 @@ def explain_empty(
     keyword = with_exact_keywords(option.keyword, planner)
     for prefix, other in planners.items():
         for tier in TIERS:
-            cases = [c for c in other.plan(tier).cases if _matches(c, keyword, option.markexpr, evaluate)]
+            cases = [c for c in other.plan(tier).cases if matches(c, keyword, option.markexpr, evaluate)]
             if cases and (prefix or tier != option.tier):
                 yield f"With {prefix}--tier {tier}, {len(cases)} match, such as {cases[0].id}."
                 break
@@ -247,9 +251,12 @@ def explain_empty(
         yield f"Left out ({omission.count}): {omission.reason}"
 
 
-def _matches(case: Case, keyword: str, marker: str, evaluate: Callable[[str, Any], bool]) -> bool:
+def matches(
+    case: Case, keyword: str, marker: str, evaluate: Callable[[str, Any], bool], check: Iterable[str] = ()
+) -> bool:
+    """Return whether -k and -m select the case. ``check`` has the names of a check and of its file."""
     markers = markers_of(case)
-    names = [case.id, *map(fenced, case.keywords), *markers]
+    names = [case.id, *map(fenced, case.keywords), *markers, *check]
 
     def has_keyword(word: str, /, **_: object) -> bool:
         return any(word.lower() in name for name in names)

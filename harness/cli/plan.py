@@ -9,8 +9,9 @@ from typing import Any
 from harness.cards.scheduler import Durations
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
-from harness.engines.launch import LaunchContext
-from harness.errors import HarnessError, counted
+from harness.engines.pair import example_launches
+from harness.errors import Finding, HarnessError, counted
+from harness.lint.files import findings_by_case
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, declare, engine_options
@@ -21,6 +22,10 @@ from harness.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     declare(parser.add_argument, "--tier", "--case", "--matrix", "--cards", *ENGINE_OPTIONS)
+    parser.add_argument("-k", default="", dest="keyword", metavar="EXPR", help="select by name, as in pytest")
+    parser.add_argument(
+        "-m", default="", dest="markexpr", metavar="EXPR", help="select by marker, as in pytest"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, with each launch")
 
 
@@ -34,29 +39,59 @@ def run(arguments: argparse.Namespace) -> int:
     if not planner.spaces:
         raise HarnessError(f"none of the matrices is for the {engine.platform.name} backend.")
     plan = planner.plan(arguments.tier, arguments.case)
+    if arguments.keyword or arguments.markexpr:
+        plan = _select(planner, plan, arguments)
+    findings = findings_by_case(engine, plan.cases)
     seconds = [*map(Durations(engine).seconds, plan.cases)]
     hours = sum(case.cards * each for case, each in zip(plan.cases, seconds, strict=True)) / 3600
     if arguments.json:
-        cases = [_as_json(case, each, engine) for case, each in zip(plan.cases, seconds, strict=True)]
+        cases = []
+        for case, each in zip(plan.cases, seconds, strict=True):
+            stopped_by = [f"{found.place}: {found.message}" for found in findings.get(case.id, [])]
+            cases.append({**_as_json(case, each, engine), "findings": stopped_by})
         left_out = [asdict(omission) for omission in plan.left_out]
         about = {"backend": engine.platform.name, "tier": arguments.tier, "stack": engine.describe()}
         print(json.dumps({**about, "card_hours": round(hours, 3), "cases": cases, "left_out": left_out}))
     else:
         stack = ", ".join(f"{name} {value}" for name, value in engine.describe().items())
         print(printable(f"The {arguments.tier} tier on the {engine.platform.name} backend ({stack})\n"))
-        print(printable(_as_table(plan, seconds)))
+        print(printable(_as_table(plan, seconds, findings)))
         print(f"\n{counted(len(plan.cases), 'case')}, about {hours:.2f} card-hours")
+        if findings:
+            print(f"{len(findings):,} of them would stop on a dead setting. See `npu-matrix lint --fix`.")
     return 0
 
 
+def _select(planner: Planner, plan: Plan, arguments: argparse.Namespace) -> Plan:
+    """Return the plan with the cases of which -k and -m would select a check."""
+    # Only here, since importing pytest takes a good part of the command's time.
+    from harness import selection
+    from harness.plugin.internals import matches as evaluate
+
+    keyword = selection.with_exact_keywords(arguments.keyword, planner)
+    checks = selection.known_checks()
+    cases = []
+    try:
+        for case in plan.cases:
+            if any(selection.matches(case, keyword, arguments.markexpr, evaluate, each) for each in checks):
+                cases.append(case)
+    except SyntaxError as error:
+        raise HarnessError(f"-k or -m is not an expression that pytest reads: {error.msg}.") from None
+    if not cases:
+        raise HarnessError("\n".join(selection.explain_empty(planner, plan, arguments, evaluate)))
+    return replace(plan, cases=cases)
+
+
 def _as_json(case: Case, seconds: float, engine: Engine) -> dict[str, Any]:
-    launch = engine.launch(case, LaunchContext.example(case))
+    servers = {}
+    for name, launch in example_launches(engine, case).items():
+        servers[name] = {"argv": redact_argv(launch.argv, launch.env), "env": redact(launch.env)}
     return {
         "id": case.id,
         "cards": case.cards,
         "axes": case.axes,
-        "argv": redact_argv(launch.argv, launch.env),
-        "env": redact(launch.env),
+        **list(servers.values())[-1],  # of a pair, a decoder's
+        "servers": servers,
         "expect": case.expect,
         "keywords": case.keywords,
         "matrix": str(case.matrix.path),
@@ -64,11 +99,14 @@ def _as_json(case: Case, seconds: float, engine: Engine) -> dict[str, Any]:
     }
 
 
-def _as_table(plan: Plan, seconds: Sequence[float]) -> str:
+def _as_table(plan: Plan, seconds: Sequence[float], findings: dict[str, list[Finding]]) -> str:
     width = max((len(case.id) for case in plan.cases), default=len("Case"))
     lines = [f"{'Case':{width}}  Cards  Minutes  Matrix"]
     for case, each in zip(plan.cases, seconds, strict=True):
         lines.append(f"{case.id:{width}}  {case.cards:5}  {each / 60:7.1f}  {case.matrix.path.name}")
+        if case.id in findings:
+            dead = dict.fromkeys(finding.key for finding in findings[case.id])
+            lines.append(f"  lint stops it: {', '.join(dead)}")
     if names := _hashed_names(plan):
         lines += ["", *(f"In an ID, {part} is {name}." for part, name in names.items())]
     if plan.left_out:

@@ -18,7 +18,6 @@ from harness.planning.planner import Planner
 from harness.platforms.platform import Options
 from harness.references.data import Reference
 from harness.results import waivers
-from harness.selection import known_check_names
 
 
 @dataclass
@@ -46,11 +45,10 @@ def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path
     for file in matrix_files:
         with report.catch_finding():
             matrices.append(read_matrix(file))
-    for name in sorted({matrix.backend for matrix in matrices}):
-        if options.backend in (None, name):
-            engine = open_engine(replace(options, backend=name))
-            report.engines[name] = engine.describe()
-            _lint_matrices(report, [m for m in matrices if m.backend == name], engine, baselines)
+    for engine in open_engines(matrices, options):
+        name = engine.platform.name
+        report.engines[name] = engine.describe()
+        _lint_matrices(report, [m for m in matrices if m.backend == name], engine, baselines)
     _lint_waivers(report, matrices, all_read=len(matrices) == len(matrix_files))
     _lint_baselines(report, baselines)
     if pools.DEFAULT_FILE.exists():
@@ -62,15 +60,23 @@ def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path
     return report
 
 
+def open_engines(matrices: Sequence[Matrix], options: Options) -> Iterator[Engine]:
+    """Yield the engine of each backend that the matrices name and the options allow."""
+    for name in sorted({matrix.backend for matrix in matrices}):
+        if options.backend in (None, name):
+            yield open_engine(replace(options, backend=name))
+
+
 def findings_by_case(engine: Engine, cases: Sequence[Case]) -> dict[str, list[Finding]]:
     """Return the dead settings that each case would be launched with, by case ID. A run calls this."""
     layers = dict.fromkeys(layer for case in cases for layer in case.layers)
     by_layer = engine.lint(list(layers))
     by_case: dict[str, list[Finding]] = {}
     for case in cases:
+        servers = list(case.roles.values()) or [case]
         for layer in case.layers:
             for finding in by_layer.get(layer, []):
-                if _is_launched(finding, case):
+                if any(layer in each.layers and _is_launched(finding, each) for each in servers):
                     by_case.setdefault(case.id, []).append(finding)
     return by_case
 
@@ -86,7 +92,7 @@ def _is_launched(finding: Finding, case: Case) -> bool:
 
 
 def _lint_matrices(report: LintReport, matrices: list[Matrix], engine: Engine, baselines: Path) -> None:
-    layers = [layer for matrix in matrices for layer in _layers_that_apply(matrix, engine)]
+    layers = [layer for matrix in matrices for layer in layers_that_apply(matrix, engine)]
     for findings in engine.lint(layers).values():
         report.findings += findings
     if engine.platform.name == "cpu" and not engine.python.exists():  # only Ascend has snapshots
@@ -114,7 +120,7 @@ def _lint_plans(report: LintReport, matrices: list[Matrix], engine: Engine) -> N
             _lint_plans(report, others, engine)
 
 
-def _layers_that_apply(matrix: Matrix, engine: Engine) -> list[Layer]:
+def layers_that_apply(matrix: Matrix, engine: Engine) -> list[Layer]:
     """Return the layers that `releases:` and `socs:` allow on this release and chip."""
 
     def applies(layer: Layer) -> bool:
@@ -127,7 +133,7 @@ def _layers_that_apply(matrix: Matrix, engine: Engine) -> list[Layer]:
         for value in values:
             if all(map(applies, value.layers)):
                 layers += value.layers
-    return layers
+    return [each for layer in layers for each in layer.with_roles]
 
 
 def _lint_task_folders(report: LintReport, model: Value) -> None:
@@ -156,6 +162,8 @@ def _lint_task_files(report: LintReport, folder: Path) -> None:
 
 
 def _lint_waivers(report: LintReport, matrices: list[Matrix], *, all_read: bool) -> None:
+    from harness.selection import known_check_names  # it imports requests, which `plan` can do without
+
     if waivers.FILE.exists():
         report.files.add(waivers.FILE)
     with report.catch_finding():

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from harness.cli.main import main
 
 MATRIX = """
@@ -49,3 +51,68 @@ exclude: {parallel: tp2, why: "\\e[2Jslow\\n::set-output name=a::b"}
     table = capsys.readouterr().out
     assert "is 我的模型." in table and "slow" in table
     assert "\x1b" not in table and "\n::" not in table
+
+
+@pytest.fixture
+def plan_of(tmp_path, capsys):
+    def plan(text, *words):
+        (tmp_path / "m.yaml").write_text(f"backend: ascend\ncover: all\n{text}")
+        code = main(["plan", "--matrix", str(tmp_path), "--release", "0.23.0", *words])
+        output = capsys.readouterr()
+        return output.err if code else output.out
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("words", "layouts"),
+    [
+        (["-m", "multicard"], ["tp2", "tp2_ep"]),
+        (["-m", "case(cards=1)"], ["tp1"]),
+        (["-k", "deepseek_tp and not deepseek_ep"], ["tp2"]),
+        (["-k", "test_label and TP1"], ["tp1"]),
+        (["-k", "not tp2_ep", "-m", "multicard"], ["tp2"]),
+    ],
+)
+def test_k_and_m_select_as_in_pytest(plan_of, words, layouts):
+    plan = plan_of("axes: {model: deepseek-v2-lite, parallel: [tp1, tp2, tp2_ep]}", "--json", *words)
+    assert [case["axes"]["parallel"] for case in json.loads(plan)["cases"]] == layouts
+
+
+def test_an_empty_or_broken_selection_is_an_error(plan_of):
+    assert "Nothing was selected from the 1 cases" in plan_of("axes: {model: qwen3-8b}", "-k", "deepseek")
+    assert "not an expression that pytest reads" in plan_of("axes: {model: qwen3-8b}", "-m", "a and")
+
+
+def test_a_case_that_lint_would_stop_is_marked(plan_of):
+    matrix = "axes: {model: qwen3-8b, mine: {new: {}, old: {env: {VLLM_USE_V1: 1}}}}"
+    new, old = json.loads(plan_of(matrix, "--json"))["cases"]
+    assert new["findings"] == []
+    assert "m.yaml:3: vllm-ascend 0.23.0 does not read VLLM_USE_V1" in old["findings"][0]
+    assert "m.yaml\n  lint stops it: VLLM_USE_V1\n" in plan_of(matrix)
+
+
+def test_estimates_grow_with_the_model_and_with_its_work(plan_of):
+    models = """
+axes: {model: [a, b, c, d, e, f], parallel: tp32}
+models:
+  a: {source: org/Lantern-0.6B}
+  b: {source: org/Lantern-235B-A22B-w4a8}
+  c: {source: org/Lantern-235B-A22B}
+  d: {source: org/Lantern-0.6B, weights_gib: 600}
+  e: {like: d, tasks: gsm8k}
+  f: {like: e, benchmarks: {name: long, input: 3500, output: 1500, concurrency: 16}}
+"""
+    seconds = [case["seconds"] for case in json.loads(plan_of(models, "--json"))["cases"]]
+    assert seconds == sorted(set(seconds))
+    assert len(seconds) == 6
+
+
+def test_a_pair_shows_each_server_and_a_dead_setting_of_its_prefiller(plan_of):
+    matrix = "axes: {model: qwen3-8b, parallel: p_tp2_d_tp1}\nprefill: {env: {VLLM_USE_V1: 1}}"
+    (case,) = json.loads(plan_of(matrix, "--json"))["cases"]
+    assert {name: "VLLM_USE_V1" in server["env"] for name, server in case["servers"].items()} == {
+        "prefill": True,
+        "decode": False,
+    }
+    assert len(case["findings"]) == 1

@@ -18,6 +18,7 @@ from harness.engines.ascend.release import Release, named_release, release_data
 from harness.engines.ascend.rules import AscendRules
 from harness.engines.ascend.verify import verify_workers
 from harness.engines.engine import Engine
+from harness.engines.estimate import estimate_seconds
 from harness.engines.evidence import Evidence
 from harness.engines.fingerprint import describe_code
 from harness.engines.launch import Launch, LaunchContext
@@ -83,13 +84,7 @@ class AscendEngine(Engine):
         return lint_ascend(layers, self._release.version, self._release.plugin, self._release.vllm)
 
     def estimate_seconds(self, case: Case) -> float:
-        loading = 2 * (case.model.weights_gib or 20)
-        graphs = {"eager": 0, "ge": 180}.get(case.graph or "", 60)
-        if case.expect == "refusal":
-            return 90 + loading + graphs
-        scoring = 120 * sum(task.required for task in case.model.tasks)
-        sleeping = 4 * loading if case.sleep else 0
-        return 150 + loading + graphs + scoring + sleeping
+        return estimate_seconds(case)
 
     @property
     def python(self) -> Path:

@@ -21,6 +21,15 @@ _MISSPELT_PREFIX = re.compile(r"\W*(v+l+m+|vlml|lvlm|llm)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
+class DeadSetting(Finding):
+    """A setting that the engine does not read, with what `lint --fix` needs to know of it."""
+
+    keys: Keys
+    replacement: Keys | None  # the name under which the engine does read it
+    is_typo: bool  # close to a known name, and only its author can say whether that was meant
+
+
+@dataclass(frozen=True)
 class Linter:
     """Finds the settings that one engine does not read, and suggests what to write instead."""
 
@@ -67,25 +76,34 @@ class Linter:
 
     def _finding(self, layer: Layer, keys: Keys) -> Finding:
         problem = (
-            f"has no option --{keys[1]}" if keys[0] == "serve" else f"does not read {_display_name(keys)}"
+            f"has no option --{keys[1]}" if keys[0] == "serve" else f"does not read {display_name(keys)}"
         )
-        message = f"{self.engine} {problem}. {self._advice(keys)}"
-        return Finding(layer.place(*keys), ".".join(keys[1:]), message)
-
-    def _advice(self, keys: Keys) -> str:
         meant = ("env", _env_name(keys[1])) if keys[0] == "env" else keys
-        synonyms = [name for names in self.synonyms if meant in names for name in names]
-        if replacement := next((name for name in (meant, *synonyms) if name in self.known), None):
-            return _use(replacement)
-        # A name as common as `enabled` says nothing about where it belongs.
+        match = None
+        if replacement := self._other_name(meant):
+            advice = _use(replacement)
+        elif replacement := self._other_level(keys):
+            advice = f"It is read at another level. {_use(replacement)}"
+        elif meant in self.read_by:
+            advice = (
+                f"Remove it, or keep it to the releases that do ({self.read_by[meant]}) with `releases:`."
+            )
+        elif match := self._closest_match(meant):
+            advice = f"Did you mean {display_name(match)}?"
+        else:
+            advice = "Remove it."
+        message = f"{self.engine} {problem}. {advice}"
+        return DeadSetting(layer.place(*keys), ".".join(keys[1:]), message, keys, replacement, bool(match))
+
+    def _other_name(self, keys: Keys) -> Keys | None:
+        synonyms = [name for names in self.synonyms if keys in names for name in names]
+        return next((name for name in (keys, *synonyms) if name in self.known), None)
+
+    def _other_level(self, keys: Keys) -> Keys | None:
+        if "_" not in keys[-1]:  # a name as common as `enabled` says nothing about where it belongs
+            return None
         elsewhere = [other for other in self.known if other[0] == keys[0] and other[-1] == keys[-1]]
-        if elsewhere and "_" in keys[-1]:
-            shallowest = min(elsewhere, key=lambda other: (len(other), other))
-            return f"It is read at another level. {_use(shallowest)}"
-        if meant in self.read_by:
-            return f"Remove it, or keep it to the releases that do ({self.read_by[meant]}) with `releases:`."
-        match = self._closest_match(meant)
-        return f"Did you mean {_display_name(match)}?" if match else "Remove it."
+        return min(elsewhere, key=lambda other: (len(other), other), default=None)
 
     def _closest_match(self, keys: Keys) -> Keys | None:
         nearest = difflib.get_close_matches(keys[-1], self._names_in(keys[:-1]), n=1, cutoff=_SIMILAR)
@@ -103,15 +121,15 @@ def _env_name(name: str) -> str:
     return re.sub(r"\W", "_", name.strip()).upper()
 
 
-def _display_name(keys: Keys) -> str:
+def display_name(keys: Keys) -> str:
     return {"env": keys[1], "serve": f"--{keys[1]}"}.get(keys[0], ".".join(keys))
 
 
 def _use(keys: Keys) -> str:
     return (
-        f"Use {OWNED[keys]}, which sets {_display_name(keys)}."
+        f"Use {OWNED[keys]}, which sets {display_name(keys)}."
         if keys in OWNED
-        else f"Use {_display_name(keys)}."
+        else f"Use {display_name(keys)}."
     )
 
 
