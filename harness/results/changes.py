@@ -1,42 +1,55 @@
-"""What changed since an earlier run."""
+"""What changed since each case last ran."""
 
 from dataclasses import dataclass, field
 
-from harness.results.merged import Entry, Merged, grouped
-from harness.results.verdict import STATES
+from harness.results.history import History, changed_versions
+from harness.results.merged import Entry
 
 
 @dataclass
 class Changes:
     broken: list[Entry] = field(default_factory=list)  # red now, and not before
     fixed: list[Entry] = field(default_factory=list)
+    other: dict[Entry, str] = field(default_factory=dict)  # any other change of outcome, in words
     added: list[Entry] = field(default_factory=list)
-    gone: list[Entry] = field(default_factory=list)  # of the earlier run
+    gone: list[Entry] = field(default_factory=list)  # of the previous run
     versions: list[str] = field(default_factory=list)
 
 
-def changes(before: Merged, now: Merged) -> Changes:
+def changes(history: History) -> Changes:
+    """Return the changes. The history must have an earlier run."""
     found = Changes()
-    old = _by_case(before)
-    counterpart = {target: _counterpart(target, before, now) for target in now.targets}
-    for (target, case_id), entry in _by_case(now).items():
-        earlier = old.pop((counterpart[target], case_id), None)
-        if earlier is None:
-            found.added.append(entry)
-        elif entry.red and not earlier.red:
+    for entry, case in history.cases.items():
+        earlier = case.previous
+        if case.newly_red:
             found.broken.append(entry)
+        elif earlier is None:
+            found.added.append(entry)
         elif _is_fixed(entry, earlier):
             found.fixed.append(entry)
-    tiers = {run.tier for _, run in now.runs}  # a pull request is compared with a nightly, which runs more
-    found.gone = [entry for entry in old.values() if entry.run.tier in tiers]
-    for target, earlier_target in counterpart.items():
-        were = before.versions(earlier_target)
-        found.versions += [
-            f"{target}: {name} {were[name]} → {version}"
-            for name, version in now.versions(target).items()
-            if were.get(name, version) != version
-        ]
+        elif _outcome(entry) != _outcome(earlier):
+            found.other[entry] = f"{_outcome(earlier)} → {_outcome(entry)}"
+
+    before, now = history.earlier[-1], history.now
+    still_run = set()
+    for target in now.targets:
+        counterpart = history.counterpart(target, before)
+        still_run |= {(counterpart, entry.case.id) for entry in now.entries if entry.target == target}
+        for change in changed_versions(before.versions(counterpart), now.versions(target)):
+            found.versions.append(f"{target}: {change}")
+    for entry in before.entries:
+        # A pull request is compared with a nightly, which runs more.
+        if entry.run.tier in now.tiers and (entry.target, entry.case.id) not in still_run:
+            found.gone.append(entry)
     return found
+
+
+def _outcome(entry: Entry) -> str:
+    if entry.state == "passed" and not entry.verdict.whole:
+        return "passed in part"
+    if entry.red and entry.bad_checks:
+        return f"{entry.state} in {entry.bad_checks[0].name}"
+    return entry.state
 
 
 def _is_fixed(entry: Entry, earlier: Entry) -> bool:
@@ -44,19 +57,5 @@ def _is_fixed(entry: Entry, earlier: Entry) -> bool:
     if entry.state != "passed" or earlier.state in ("passed", "skipped"):
         return False
     unjudged = {check.name for check in entry.case.checks if check.outcome == "skipped"}
-    unjudged.update(entry.case.not_run)
+    unjudged.update(entry.case.not_run, entry.case.left_out)
     return not any(check.name in unjudged for check in earlier.bad_checks)
-
-
-def _counterpart(target: str, before: Merged, now: Merged) -> str:
-    """The same chip and release; after an upgrade, the release that the chip no longer runs."""
-    if target in before.targets:
-        return target
-    chip = target.split()[0]
-    dropped = (other for other in before.targets if other.split()[0] == chip and other not in now.targets)
-    return next(dropped, target)
-
-
-def _by_case(merged: Merged) -> dict[tuple[str, str], Entry]:
-    same = grouped(merged.entries, lambda entry: (entry.target, entry.case.id))
-    return {key: min(entries, key=lambda entry: STATES.index(entry.state)) for key, entries in same.items()}

@@ -1,6 +1,7 @@
 """Failures, grouped by cause."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from harness.diagnose.triage import Cause
 from harness.results.merged import Entry, Merged, grouped
 
 _PARTICULARS = re.compile(r"(?i)\bon DP rank \d+|(?<!\S)[^\s\d]*\d\S*")
+_NOT_FOR_NARROW = re.compile(r" --(record|url)\b")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class FailureGroup:
     @property
     def title(self) -> str:
         return self.cause.title if self.cause else _first_line(self.first)
+
+    @property
+    def narrow(self) -> str:
+        """Return the command that finds which axis values the failure needs, or "" if it cannot."""
+        case = self.first.case
+        _, found, options = case.reproduce.partition(shlex.join(["--case", case.id]))
+        if self.first.state != "failed" or not found or _NOT_FOR_NARROW.search(options):
+            return ""
+        return shlex.join(["npu-matrix", "narrow", case.id]) + options
 
 
 def failures(merged: Merged) -> list[FailureGroup]:

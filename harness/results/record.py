@@ -67,6 +67,7 @@ class CaseResult(CaseFacts):
     checks: list[CheckResult] = []
     not_run: list[str] = []  # the case's checks that were deselected, or that the run never reached
     left_out: dict[str, str] = {}  # checks that need what its endpoint cannot do, each with the reason
+    unproven: list[str] = []  # as "axis=value": those of its values that no evidence confirms
     waiver: str | None = None  # why its failure is known
 
 
@@ -102,6 +103,7 @@ class Run(BaseModel):
     tier: str = "pr"
     recording: bool = False
     host: str = ""
+    cards: int | None = None  # how many of the host's cards the run could use
     started: float
     ended: float | None = None  # None if the run was cut short
     cases: list[CaseResult] = []

@@ -62,6 +62,7 @@ def _first_record(config: RunConfig, planner: Planner, plan: Plan, selection: Se
     record = empty_record(planner, Plan(list(selection.selected), plan.left_out), config.option.tier)
     record.versions = {"npu-matrix": version("npu-matrix"), **planner.engine.describe()}
     record.host = platform.node()
+    record.cards = config.count_cards(planner.engine, hosts=1)
     record.recording = config.option.record
     record.notices += selection.notices
     record.not_judged += selection.not_judged

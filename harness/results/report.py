@@ -1,103 +1,150 @@
-"""Renders merged runs as one self-contained page, and as a Markdown summary."""
+"""Renders merged runs as a page with its logs, and as a Markdown summary."""
 
+import base64
 import functools
+import hashlib
 import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from harness.accuracy.score import Score
 from harness.errors import counted
 from harness.files import write_atomically
+from harness.results import drift
 from harness.results.changes import changes
 from harness.results.coverage import coverage
 from harness.results.failures import failures
+from harness.results.figures import score_rows, speed_figures, speed_tables
+from harness.results.history import History
+from harness.results.logs import Logs
 from harness.results.merged import Entry, Merged, grouped
-from harness.results.verdict import EMULATED_WARNING
-
-
-@dataclass(frozen=True)
-class Bar:
-    entry: Entry
-    card: int
-    start: float  # seconds into the run
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Timeline:
-    name: str
-    seconds: float
-    lanes: dict[int, list[Bar]]  # by card
-
-    @property
-    def card_seconds(self) -> float:
-        return sum(bar.seconds for bars in self.lanes.values() for bar in bars)
-
-
-def timelines(merged: Merged) -> list[Timeline]:
-    """One for each run that held a card."""
-    found = []
-    for entries in grouped(merged.entries, lambda entry: id(entry.run)).values():
-        run = entries[0].run
-        bars = [
-            Bar(entry, card, entry.case.started - run.started, entry.case.ended - entry.case.started)
-            for entry in entries
-            if entry.case.started and entry.case.ended
-            for card in entry.case.cards
-        ]
-        if bars:
-            seconds = max(1.0, (run.ended or 0) - run.started, *(bar.start + bar.seconds for bar in bars))
-            lanes = grouped(sorted(bars, key=lambda bar: bar.card), lambda bar: bar.card)
-            found.append(Timeline(entries[0].run_name, seconds, lanes))
-    return sorted(found, key=lambda timeline: timeline.name)
-
+from harness.results.trends import find_trends, runs_needed
+from harness.results.verdict import EMULATED_WARNING, STATES
 
 PAGE = "index.html"
 SUMMARY = "summary.md"
 
+_SLOWEST_SHOWN = 5
 
-class _Markdown(str):
-    """Text that needs no more escaping."""
+# As in "(EngineCore pid=7) ERROR 01-04 13:00:00 [core.py:12] ".
+_LOG_PREFIX = re.compile(r"(\(\S+ pid=\d+\) )*([A-Z]{4,8} \d\d-\d\d [\d:.]+ \[\S+:\d+\] )?")
 
 
-def write_report(merged: Merged, previous: Merged | None, folder: Path) -> None:
-    lines = timelines(merged)
-    changed = changes(previous, merged) if previous else None
-    left_out = (
-        (target, left) for target, runs in merged.targets.items() for r in runs for left in r.left_out
-    )
+@dataclass(frozen=True)
+class Timeline:
+    """Which case of one shard held which card, and when."""
+
+    name: str
+    started: float
+    seconds: float
+    lanes: dict[int, list[Entry]]  # by card
+    cards: int | None  # that the run could use, if its record says
+
+    @property
+    def idle_cards(self) -> int:
+        return max(0, (self.cards or 0) - len(self.lanes))
+
+    @property
+    def busy(self) -> float:
+        """Return the share of all its cards' time that cases held."""
+        held = sum(entry.seconds for entries in self.lanes.values() for entry in entries)
+        return held / self.seconds / (len(self.lanes) + self.idle_cards)
+
+
+def _timelines(timed: Sequence[Entry]) -> list[Timeline]:
+    found = []
+    for entries in grouped(timed, lambda entry: id(entry.shard)).values():
+        name, run, _ = entries[0].shard
+        lanes = defaultdict(list)
+        for entry in entries:
+            for card in entry.case.cards:
+                lanes[card].append(entry)
+        ended = max(run.started + 1, run.ended or 0, *(entry.case.ended or 0 for entry in entries))
+        found.append(Timeline(name, run.started, ended - run.started, dict(sorted(lanes.items())), run.cards))
+    return sorted(found, key=lambda timeline: timeline.name)
+
+
+def _filters(history: History) -> dict[str, dict[str, list[Entry]]]:
+    """Return the cases that have each value, by the name of what they can be filtered by."""
+    entries = history.now.entries
+    by_state = grouped(entries, lambda entry: entry.state)
+    outcomes: dict[str, list[Entry]] = {state: by_state[state] for state in STATES if state in by_state}
+    if flaky := history.flaky():
+        outcomes["flaky"] = [case.now for case in flaky]
+    if new := [entry for entry in entries if history.cases[entry].newly_red]:
+        outcomes["newly red"] = new
+    filters: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    filters["an outcome"] = outcomes  # no axis has a space in its name
+    for entry in entries:
+        filters["a chip"][entry.target].append(entry)
+        filters["a matrix"][entry.case.matrix].append(entry)
+        for axis, label in entry.case.axes.items():
+            filters[axis][str(label)].append(entry)
+    return {name: values for name, values in filters.items() if len(values) > 1}
+
+
+def _gaps(merged: Merged) -> dict[str, dict[str, list[Entry]]]:
+    """Return the cases that lack a proof of an axis value, and those that a check was left out of."""
+    unproven, left_out = defaultdict(list), defaultdict(list)
+    for entry in merged.entries:
+        for value in entry.case.unproven:
+            unproven[value].append(entry)
+        for name, reason in entry.case.left_out.items():
+            left_out[f"{name} {reason}"].append(entry)
+    return {"unproven": unproven, "checks_left_out": left_out}
+
+
+def write_report(history: History, folder: Path, notices: Sequence[str] = (), link: str = "") -> None:
+    """Write the page, its logs and the summary. `link` is where the summary's reader finds the page."""
+    merged = history.now
+    timed = [entry for entry in merged.entries if entry.seconds and entry.case.cards]
+    trends = find_trends(history)
+    left_out = {}
+    for target, runs in merged.targets.items():
+        for run in runs:
+            for omission in run.left_out:
+                left_out[target, omission.reason] = omission.count
+    script = files("harness.results").joinpath("templates/report.js").read_text(encoding="utf-8")
     context = {
         "merged": merged,
         "verdict": merged.verdict,
         "emulated_warning": EMULATED_WARNING,
-        "started": datetime.fromtimestamp(min(run.started for _, run in merged.runs), timezone.utc),
-        "tiers": sorted({run.tier for _, run in merged.runs}),
+        "notices": [*notices, *merged.notices()],
         "failures": failures(merged),
-        "changes": changed,
-        "newly_red": set(changed.broken if changed else ()),
+        "logs": Logs(merged, folder / PAGE),
+        "history": history,
+        "changes": changes(history) if history.earlier else None,
+        "trends": trends,
+        "drifts": [trend for trend in trends if trend.drifts],
+        "runs_needed": runs_needed(trends),
+        "false_alarms": drift.FALSE_ALARMS,
         "coverage": coverage(merged),
-        "left_out": [same[0] for same in grouped(left_out, lambda pair: (pair[0], pair[1].reason)).values()],
-        "scores": _scores(merged),
-        "timelines": lines,
-        "card_seconds": sum(line.card_seconds for line in lines),
+        "left_out": left_out,
+        **_gaps(merged),
+        "scores": score_rows(history),
+        "speeds": speed_figures(merged),
+        "speed_tables": speed_tables(merged),
+        "timelines": _timelines(timed),
+        "slowest": sorted(timed, key=lambda entry: -entry.seconds)[:_SLOWEST_SHOWN],
+        "card_seconds": sum(entry.seconds * len(entry.case.cards) for entry in merged.entries),
+        "filters": _filters(history),
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "link": link,
     }
     write_atomically(folder / PAGE, _environment(autoescape=True).get_template("report.html").render(context))
     summary = _environment(finalize=_as_markdown_text).get_template(SUMMARY)
     write_atomically(folder / SUMMARY, summary.render(context))
 
 
-def _scores(merged: Merged) -> list[tuple[Entry, Score]]:
-    """Failures first, then by the size of the drop."""
-    scores = [(e, score) for e in merged.entries for check in e.case.checks for score in check.scores]
-    return sorted(scores, key=lambda pair: (pair[1].passed, _gain(pair[1])))
-
-
-def _gain(score: Score) -> float:
-    return float("inf") if score.baseline is None else score.score - score.baseline
+class _Markdown(str):
+    """Text that needs no more escaping."""
 
 
 @functools.cache
@@ -110,7 +157,14 @@ def _environment(**options: Any) -> jinja2.Environment:
         keep_trailing_newline=True,
         **options,
     )
-    environment.filters |= {"duration": _duration, "plural": counted, "fenced": _fenced}
+    environment.filters |= {
+        "duration": _duration,
+        "when": _when,
+        "plural": counted,
+        "fenced": _fenced,
+        "markdown": _Markdown,
+        "split_prefix": _split_prefix,
+    }
     return environment
 
 
@@ -118,6 +172,17 @@ def _duration(seconds: float) -> str:
     size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
     amount = seconds / size
     return f"{amount:,.{int(amount < 10)}f} {unit}"
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(seconds))
+
+
+def _split_prefix(line: str) -> tuple[str, str]:
+    """Return the process and time that vLLM puts before a line of its log, and the rest."""
+    match = _LOG_PREFIX.match(line)
+    end = match.end() if match else 0
+    return line[:end], line[end:]
 
 
 def _as_markdown_text(value: object) -> str:

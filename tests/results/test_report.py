@@ -1,44 +1,11 @@
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 
 from harness.cli.main import main
+from harness.results.attempt import NotJudged
 from harness.results.record import CheckResult, DeclaredAxes
-from tests.results.runs import CRASH, START, large_run, result, run_of, score
-
-MARKUP = "<img src=x onerror=\"document.title='ran'\"></pre><script>document.title='ran'</script>"
-
-
-@pytest.fixture
-def report(tmp_path, capsys):
-    def render(*runs, previous=None):
-        for number, run in enumerate(runs):
-            run.save(tmp_path / "runs" / f"shard-{number}")
-        words = ["report", str(tmp_path / "runs"), "--out", str(tmp_path), "--json"]
-        if previous:
-            previous.save(tmp_path / "previous")
-            words += ["--previous", str(tmp_path / "previous")]
-        assert main(words) == 0
-        return Report(tmp_path, json.loads(capsys.readouterr().out)["green"])
-
-    return render
-
-
-class Report:
-    def __init__(self, folder, green):
-        self.green = green
-        self.path = folder / "index.html"
-        self.page = self.path.read_text(encoding="utf-8")
-        self.summary = (folder / "summary.md").read_text(encoding="utf-8")
-
-    def words(self, section):
-        markup = re.search(rf'<section id="{section}">(.*?)</section>', self.page, re.S)[1]
-        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+from tests.results.runs import CRASH, START, figure, large_run, night, result, run_of, score
 
 
 def test_failures_come_first_grouped_by_cause_across_runs(report):
@@ -54,10 +21,11 @@ def test_failures_come_first_grouped_by_cause_across_runs(report):
     assert not shown.green
     assert re.findall(r'<section id="(\w+)"', shown.page)[:2] == ["failures", "matrix"]
     words = shown.words("failures")
-    assert words.startswith("Failures 2 causes Vector core exception product 2 cases Remedy Read the plog.")
+    assert words.startswith("Failures 2 causes Vector core exception product 2 cases")
+    assert "Remedy Read the plog." in words
     assert "All have EP sleep 2 Cases" in words
-    assert "before RuntimeError: error code:507035 after Reproduce pytest --case m-dp2_ep-sleep2" in words
-    assert "shard-1/cases/a/server.log:55" in words
+    assert "Reproduce pytest --case m-dp2_ep-sleep2 Narrow npu-matrix narrow m-dp2_ep-sleep2" in words
+    assert "No log came with the record of shard-1. before RuntimeError: error code:507035 after" in words
     assert "test_load: logprobs are 0.31 apart failed 2 cases" in words
     assert shown.summary.startswith("## ❌ 4 of 5 cases did not pass")
     assert "2 cases · product · all with EP, sleep 2" in shown.summary
@@ -96,7 +64,7 @@ def test_a_green_report_still_shows_waivers_retries_and_partial_cases(report):
         )
     )
     assert shown.green
-    assert "test_load: wrong known 1 case Waived an old bug" in shown.words("failures")
+    assert "test_load: wrong known 1 case Check test_load wrong Waived an old bug" in shown.words("failures")
     for words in ("The waiver expired.", "m-sleep0 was launched twice"):
         assert words in shown.words("notices")
         assert words in shown.summary
@@ -153,11 +121,12 @@ def test_accuracy_has_intervals_and_cards_have_a_timeline(report):
     good = result(fields={"cards": [0, 1], "started": START + 30, "ended": START + 60}, nz=0)
     bad = result("failed", nz=1)
     good.checks[1].scores, bad.checks[1].scores = [score(0.8)], [score(0.7, passed=False)]
-    shown = report(run_of(good, bad))
-    assert "items m-nz1 gsm8k exact_match ✕ 0.700 0.800 -0.120 to -0.080 200 of 1319" in shown.words(
-        "accuracy"
-    )
-    assert "2 cards, 50% busy over 60 s" in shown.words("cards")
+    shown = report(run_of(good, bad, cards=8))
+    row = "m-nz1 gsm8k exact_match, 200 of 1,319 items 0.700 0.800 ✕ -0.100 -0.120 to -0.080"
+    assert row in shown.words("accuracy")
+    assert "2 of 8 cards used, 12% busy over 60 s" in shown.words("cards")
+    assert "6 cards stayed idle" in shown.words("cards")
+    assert "The slowest cases m-nz0 30 s on 2 cards" in shown.words("cards")
     assert shown.page.count("left:50.00%;width:50.00%") == 2
 
 
@@ -173,20 +142,95 @@ def test_no_run_is_a_plain_error(tmp_path, capsys, name, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
-def test_in_a_browser_text_stays_text_and_a_link_opens_its_case(report, tmp_path):
-    run = large_run(2000)
-    cause = CRASH.model_copy(update={"title": MARKUP, "text": MARKUP, "context": [MARKUP]})
-    run.cases += [result("failed", MARKUP, model=MARKUP), result("failed", fields={"cause": cause})]
-    shown = report(run)
+def test_the_check_that_met_a_crash_stands_apart_and_a_cut_is_said_at_the_top(report):
+    case = result("failed", f"The server died.\n{CRASH.title}", fields={"cause": CRASH})
+    later = str(NotJudged.after(RuntimeError("The server died."), "test_load"))
+    case.checks.append(CheckResult(name="test_chat", outcome="error", message=later))
+    shown = report(run_of(case, result("skipped", fields={"checks": []}, nz=1), ended=None))
+    assert "Check test_load was running. The server died. Never ran test_chat" in shown.words("failures")
+    assert "during test_load" in shown.summary
+    assert "shard-0 was cut short after 1 of 2 cases." in shown.top
+    assert "shard-0 was cut short after 1 of 2 cases." in shown.summary.partition("###")[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "words"),
+    [
+        (result(nz=1), result("failed"), "1 newly red m"),
+        (result("failed"), result("skipped"), "1 changed m failed in test_load → skipped"),
+        (result("error"), result("failed"), "error in test_load → failed in test_load"),
+        (result(), result("failed", fields={"waiver": "known"}), "passed → waived"),
+        (result(), result(fields={"not_run": ["test_chat"]}), "passed → passed in part"),
+        (result("failed"), result("failed"), "each ended as before"),
+    ],
+)
+def test_every_change_of_outcome_is_named(report, before, now, words):
+    assert words in report(run_of(now), previous=night(-1, before)).words("changes")
+
+
+def test_a_score_that_passed_below_its_baseline_does_not_look_healthy(report):
+    before, now, collapsed = result(nz=0), result(nz=0), result("failed", model="other")
+    before.checks[1].scores, now.checks[1].scores = [score(0.79)], [score(0.77)]
+    collapsed.checks[1].scores = [score(0, passed=False).model_copy(update={"interval": (-1.14, -0.86)})]
+    shown = report(run_of(now, collapsed), previous=night(-1, before))
+    words = shown.words("accuracy")
+    assert "m 1 score ▼ 1 passed, but below the baseline" in words
+    assert "0.770 0.800 ▼ -0.030 -0.050 to -0.010 -0.010" in words
+    assert "-1.000 to -0.860" in words
+    assert "| ▼ lower | m-nz0 |" in shown.summary
+
+
+def test_speed_is_compared_only_between_cases_that_differ_in_one_axis(report):
+    cases = []
+    for graph, nz, value in [("eager", 0, 100), ("acl", 0, 150), ("acl", 1, 120), ("acl_full", 2, 900)]:
+        cases.append(result(graph=graph, nz=nz))
+        cases[-1].checks[1].speed = [figure(value, baseline=150 if graph == "acl" else None)]
+    space = DeclaredAxes(matrix="demo", axes={"graph": ["eager", "acl", "acl_full"], "nz": [0, 1, 2]})
+    shown = report(run_of(*cases, spaces=[space]))
+    words = shown.words("speed")
+    assert "graph acl against eager 1 pair +50% better nz 1 against 0 1 pair -20% worse m-acl-nz1" in words
+    assert "✕ 120 25.0% worse than 150 · could see 5.0% m-eager-nz0 100 no baseline" in words
+    row = "| ❌ | m-acl-nz1 | chat: output tokens a second | 120 | 150 (baseline) | +25.0% | 5.0% |"
+    assert row in shown.summary
+
+
+def test_what_a_case_left_out_or_did_not_prove_is_shown(report):
+    gaps = {"left_out": {"test_waking": "needs a sleep level"}, "unproven": ["dispatch=mc2"]}
+    shown = report(run_of(result(fields=gaps, nz=0), result(fields=gaps, nz=1)))
+    assert "1 axis value unproven" in shown.top
+    assert "Left out test_waking needs a sleep level Unproven dispatch=mc2" in shown.words("cases")
+    for words in ("dispatch=mc2", "test_waking needs a sleep level"):
+        assert f"{words} 2 cases m-nz0 m-nz1" in shown.words("untested")
+        assert f"- {words} (2 cases)\n" in shown.summary
+
+
+def test_the_summary_links_to_the_page_and_stays_within_the_limit_of_github(report):
+    run = large_run(300)
+    for number, case in enumerate(run.cases):
+        case.outcome = "failed"
+        case.cause = CRASH.model_copy(update={"title": f"{number} {'x' * 5000}", "text": "y" * 5000})
+    shown = report(run, options=["--link=https://example.org/a_(b)"])
+    assert "[The whole report, with the logs](<https://example.org/a_(b)>)" in shown.summary
     assert len(shown.summary.encode()) < 2**20
-    assert not re.findall(r'(?:href|src)="(?!#)', shown.page)
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = ["chromium", *flags, "--dump-dom", f"{shown.path.as_uri()}#c1500"]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert "<title>290 of 2,002 cases did not pass" in dom
-    assert dom.count('<details class="case"') == 2002
-    assert re.findall(r'<details class="case" open="">.*?<div id="(\w+)"', dom, re.S) == ["c1500"]
-    assert not re.findall(r"<(?:img|script)", re.sub(r'="[^"]*"', "", dom))
-    assert "&lt;script&gt;document.title" in dom
+
+
+def test_only_files_of_the_run_are_copied_and_secrets_are_not(report, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    folder = tmp_path / "runs/shard-0/cases/m"
+    (folder / "decode").mkdir(parents=True)
+    (tmp_path / "private.log").write_text("private")
+    (folder / "link.log").symlink_to(tmp_path / "private.log")
+    (folder / "a.log").write_bytes(b"\x1b[31m<b>\xff hf_0123456789\n" + b"filler\n" * 20_060)
+    (folder / "decode/server.log").write_text("filler\n" * 20_054 + f"{CRASH.text}\n")
+    fields = {"log": "../../private.log", "cause": CRASH.model_copy(update={"line": 20_055})}
+    shown = report(run_of(result("failed", fields=fields)))
+    assert "Files decode/server.log:20055 a.log before" in shown.words("failures")
+    logs = shown.path.with_name("logs")
+    first, second = (page.read_text("utf-8") for page in sorted(logs.iterdir()))
+    assert "<pre>\n&lt;b&gt;\ufffd ***\n" in first
+    assert first.count("filler") == 20_060
+    assert f'<mark id="cause">{CRASH.text}</mark>' in second
+
+    (logs / "mine.html").touch()
+    report(run_of(result()))
+    assert [page.name for page in logs.iterdir()] == ["mine.html"]
