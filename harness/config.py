@@ -11,6 +11,7 @@ from pathlib import Path
 from harness.accuracy.plan import AccuracyConfig
 from harness.engines.engine import Engine
 from harness.files import nearby
+from harness.folders import own_folders
 from harness.matrix.case import Case
 from harness.planning.options import ENGINE_OPTIONS, OPTIONS, to_argv
 
@@ -69,6 +70,6 @@ class RunConfig:
                 if Path(value).is_absolute():
                     value = str(nearby(Path(value)))
                     word = f"{name}={value}"
-                if value != OPTIONS[name].get("default"):
+                if value not in (OPTIONS[name].get("default"), str(own_folders().baselines)):
                     words.append(word)
         return words

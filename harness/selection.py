@@ -13,13 +13,13 @@ from typing import Any
 from harness.engines.detect import open_engine
 from harness.errors import HarnessError, InputError, Place, suggestion
 from harness.files import SHIPPED
+from harness.folders import own_folders
 from harness.matrix.case import FEATURES, TIERS, Case
 from harness.planning.options import engine_options
 from harness.planning.planner import Plan, Planner
 from harness.services.endpoint import CAPABILITIES, missing_capabilities
 
 PACKAGED = SHIPPED / "suites"
-OWN = Path("suites")
 
 # Needs that the run prepares before it launches a case. The others are capabilities of the endpoint.
 REFERENCE = "reference"
@@ -38,8 +38,9 @@ def files_in(folder: Path) -> list[Path]:
 def own_suites() -> list[Path]:
     """Return the files in ./suites, but for exact copies of packaged ones, such as a checkout has."""
     files = []
-    for file in files_in(OWN):
-        packaged = PACKAGED / file.relative_to(OWN)
+    own = own_folders().suites
+    for file in files_in(own):
+        packaged = PACKAGED / file.relative_to(own)
         if not (packaged.is_file() and filecmp.cmp(file, packaged, shallow=False)):
             files.append(file)
     return files
@@ -67,7 +68,7 @@ def known_checks() -> set[tuple[str, str]]:
 
 def suite_files(root: Path, testpaths: Iterable[str], selected: Iterable[Path]) -> set[Path]:
     """Return the files under `testpaths`, and in any `suites` folder from which a check was selected."""
-    paths = {file.parent for file in selected if file.parent.name == OWN.name}
+    paths = {file.parent for file in selected if file.parent.name == PACKAGED.name}
     for pattern in testpaths:
         matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
         paths.update(root / match for match in matches)
@@ -183,8 +184,12 @@ class Selection:
 def plan_cases(
     planner: Planner, option: argparse.Namespace, failed_last_time: Collection[str], selection: Selection
 ) -> Plan:
-    """Return the tier's plan, with the cases that --lf asks for and its cover lacks."""
+    """Return the tier's plan, with the cases that --lf or a node ID asks for and its cover lacks."""
     plan = planner.plan(option.tier, option.case)
+    for node_id in getattr(option, "file_or_dir", ()):
+        case = _case_in(node_id, planner)
+        if case and all(case.id != planned.id for planned in plan.cases):
+            plan = Plan([*plan.cases, case], plan.left_out)
     if option.case:
         return plan
     cases = list(plan.cases)
@@ -200,6 +205,16 @@ def plan_cases(
         )
     selection.notices += refusals
     return Plan(cases, plan.left_out)
+
+
+def _case_in(node_id: str, planner: Planner) -> Case | None:
+    """Return the case that a node ID names, if any. A check's own parameters follow the case's ID."""
+    words = node_id.partition("::")[2].partition("[")[2].removesuffix("]").split("-")
+    for count in range(len(words), 0, -1):
+        for space in planner.spaces.values():
+            if isinstance(case := space.find("-".join(words[:count])), Case):
+                return case
+    return None
 
 
 def markers_of(case: Case) -> dict[str, dict[str, Any]]:

@@ -16,6 +16,9 @@ on:
       release:
         description: A vllm-ascend release in place of each pool's own
         type: string
+      record:
+        description: Record, and offer new baselines for review
+        type: boolean
 
 permissions:
   contents: read
@@ -29,3 +32,6 @@ jobs:
       keyword: ${{ inputs.keyword }}
       cases: ${{ inputs.cases }}
       release: ${{ inputs.release }}
+      record: ${{ inputs.record }}
+    secrets:
+      kubeconfig: ${{ secrets.KUBECONFIG }}

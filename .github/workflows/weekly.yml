@@ -16,3 +16,5 @@ jobs:
     uses: ./.github/workflows/matrix.yml
     with:
       tier: weekly
+    secrets:
+      kubeconfig: ${{ secrets.KUBECONFIG }}

@@ -13,13 +13,13 @@ from harness.accuracy.gate import FEWEST_LOSSES, Gate
 from harness.documents import Schema, read_document, yaml_text
 from harness.errors import HarnessError, InputError
 from harness.files import SHIPPED, write_atomically
+from harness.folders import own_folders
 from harness.matrix.case import Case
 from harness.matrix.tasks import Options, Task
 
 FORMAT = 1
 PACKAGED = SHIPPED / "fixtures" / "baselines"
 
-_DEFAULT_FOLDER = Path("fixtures", "baselines")
 _MAX_BYTES = 100_000_000  # a large group of tasks passes the limit on what people write
 _ITEMS_IN_A_ROW = 50
 _ABSENT = "-"  # an item of a group that does not have this metric
@@ -226,5 +226,5 @@ def baselines_of_task(model: str, task_name: str, folder: Path) -> Iterator[Base
 
 def require_folder(folder: Path) -> None:
     """Raise HarnessError if `--baselines` names no folder. The default one need not exist."""
-    if not folder.is_dir() and folder.absolute() != _DEFAULT_FOLDER.absolute():
+    if not folder.is_dir() and folder.absolute() != own_folders().baselines.absolute():
         raise HarnessError(f"--baselines: there is no folder {folder}. Correct the path, or make the folder.")

@@ -1,1 +1,1 @@
-"""Shards, cases that span hosts, and the importer."""
+"""Pools, shards and their jobs, cases that span hosts, and the files that `init` writes."""

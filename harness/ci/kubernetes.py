@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import jinja2
-
+from harness.ci import scripts
 from harness.ci.pools import Cluster, Pool
 from harness.errors import HarnessError
+from harness.files import SHIPPED
 from harness.terminal import Progress
 
 _KIND = "leaderworkersets.leaderworkerset.x-k8s.io"
@@ -25,17 +25,46 @@ _RESULTS = "results"  # in each pod
 _EXIT_CODE = "exit-code"
 _MAX_FOLDER_BYTES = 500_000_000
 GRACE_SECONDS = 90.0
+WAIT_SECONDS = 1800  # for the pods, by default
+# Besides that wait: creating the pods, copying to and from them, and deleting them.
+SECONDS_BESIDES_THE_CASE = WAIT_SECONDS + GRACE_SECONDS + 8 * _CALL_SECONDS
+# What a build needs to know its commit, and the record to show it.
+_GIT_FILES = (".git", ".gitattributes", ".gitignore", ".gitmodules")
 
 
-class NameTaken(HarnessError):
-    """The group belongs to another run, so it is not this one's to delete."""
+class GroupKept(HarnessError):
+    """The group must not be deleted now: it is another run's, or has logs that were not fetched."""
 
 
 def manifest(name: str, pool: Pool, cluster: Cluster, hosts: int) -> str:
-    text = Path(__file__).with_name("leaderworkerset.yaml.j2").read_text(encoding="utf-8")
     env = [{"name": variable, "value": value} for variable, value in cluster.env.items()]
-    template = jinja2.Environment(undefined=jinja2.StrictUndefined).from_string(text)
-    return template.render(name=name, pool=pool, cluster=cluster, hosts=hosts, env=env)
+    values = {"name": name, "pool": pool, "cluster": cluster, "hosts": hosts, "env": env}
+    return scripts.render("leaderworkerset.yaml.j2", **values)
+
+
+def pod_setup(pool: Pool, cluster: Cluster, requirements: Path | None) -> str:
+    """Return the commands that give a pod the pool's variables, the harness and the engine."""
+    lines = [scripts.environment(pool), scripts.in_own_shell(pool.setup or ":")]
+    if cluster.setup:
+        lines.append(cluster.setup)
+    else:
+        wanted = shlex.join(_pip_arguments(requirements))
+        # Apart from the image's pinned stack, and last on PATH so that the image's programs stay first.
+        lines += ["python3 -m venv .harness", f".harness/bin/pip install {wanted}"]
+        lines.append('PATH="$PATH:$PWD/.harness/bin"')
+    lines.append(scripts.in_own_shell(pool.install or ":"))
+    return "\n".join(lines)
+
+
+def _pip_arguments(requirements: Path | None) -> list[str]:
+    if requirements:
+        return ["-r", str(requirements)]
+    if Path.cwd() == SHIPPED.resolve():  # a checkout of the harness
+        return ["."]
+    raise HarnessError(
+        "the pods need npu-matrix. Give --requirements a file that tells pip where it is, "
+        "or give the cluster a `setup`."
+    )
 
 
 @dataclass(frozen=True)
@@ -53,7 +82,7 @@ class Pods:
             if "AlreadyExists" not in str(error):
                 raise
             hint = "Choose another --name, or remove it with `npu-matrix nodes delete`."
-            raise NameTaken(f"{self.namespace} already has a group named {self.name}. {hint}") from None
+            raise GroupKept(f"{self.namespace} already has a group named {self.name}. {hint}") from None
 
     def wait_until_running(self, hosts: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -63,22 +92,36 @@ class Pods:
             time.sleep(min(left, _POLL_SECONDS))
 
     def unpack(self, rank: int, archive: bytes) -> None:
-        self._call("exec", "-i", self.pod(rank), "--", "tar", "-xf", "-", data=archive)
+        self._call("exec", "-i", self.pod(rank), "--", "tar", "--no-same-owner", "-xf", "-", data=archive)
 
     def start(self, rank: int, script: str, output: IO[bytes] | None) -> "subprocess.Popen[bytes]":
         # A login shell, which is what loads CANN's environment in the Ascend images.
         command = self._command("exec", self.pod(rank), "--", "bash", "-lc", script)
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
-    def fetch(self, folder: str, into: Path) -> None:
-        self._call("cp", "--retries=3", f"{self.pod(0)}:{folder}", str(into.absolute()))
+    def fetch_results(self, into: Path) -> None:
+        self._call("cp", "--retries=3", f"{self.pod(0)}:{_RESULTS}", str(into.absolute()))
+
+    def rescue_results(self, into: Path, progress: Progress) -> None:
+        """Fetch what a run that did not end has written. A failure must not keep the pods alive."""
+        try:
+            self.fetch_results(into)
+        except HarnessError as error:
+            progress(f"the logs of {self.name} could not be fetched: {error}")
+
+    def exists(self) -> bool:
+        return bool(self._call("get", _KIND, self.name, "--ignore-not-found", "-o", "name").strip())
 
     def delete(self) -> None:
         """Returns when the pods are gone, and their cards free."""
         self._call("delete", _KIND, self.name, "--ignore-not-found", "--cascade=foreground")
 
     def _not_running(self, hosts: int) -> list[str]:
-        found = self._call("get", "pods", "-l", f"leaderworkerset.sigs.k8s.io/name={self.name}", "-o", "json")
+        label = f"leaderworkerset.sigs.k8s.io/name={self.name}"
+        try:
+            found = self._call("get", "pods", "-l", label, "-o", "json")
+        except HarnessError as error:  # the API server may answer the next time
+            return [str(error)]
         statuses = {pod["metadata"]["name"]: pod["status"] for pod in json.loads(found)["items"]}
         return [
             f"{pod} {_why_waiting(statuses[pod]) if pod in statuses else 'was not created'}"
@@ -115,6 +158,7 @@ class ClusterJob:
     manifest: str
     hosts: int
     setup: str
+    with_git: bool  # the pods build the working folder
     join_arguments: Sequence[str]
     results: Path
     wait_seconds: float  # for the pods
@@ -125,18 +169,33 @@ def run_job(job: ClusterJob, pods: Pods, progress: Progress) -> int:
     """The exit code of the leader's pytest."""
     if job.results.is_file() or any(job.results.glob("*")):
         raise HarnessError(f"{job.results} already holds something. Choose another --results.")
-    archive = _pack_working_folder()
+    archive = _pack_working_folder(job.with_git)
     with _created(pods, job.manifest, progress):
         progress(f"waiting for the {job.hosts} pods of {pods.name}")
         pods.wait_until_running(job.hosts, job.wait_seconds)
         for rank in range(job.hosts):
             pods.unpack(rank, archive)
         job.results.mkdir(parents=True, exist_ok=True)
-        why_ended = _join(job, pods)
-        pods.fetch(_RESULTS, job.results)
+        try:
+            why_ended = _join(job, pods)
+        except KeyboardInterrupt:
+            _rescue_after_cancel(pods, job.results, progress)
+            raise
+        pods.fetch_results(job.results)
     if not (job.results / _EXIT_CODE).is_file():
         raise HarnessError(f"there is no verdict: {why_ended}. The logs are in {job.results}.")
     return int((job.results / _EXIT_CODE).read_text())
+
+
+def _rescue_after_cancel(pods: Pods, results: Path, progress: Progress) -> None:
+    progress(f"fetching the logs of {pods.name} before it is deleted")
+    try:
+        pods.rescue_results(results, progress)
+    except KeyboardInterrupt:  # a CI runner sends its second signal within seconds
+        raise GroupKept(
+            f"{pods.name} still holds its hosts and its logs. "
+            f"Run `npu-matrix nodes delete` with its pool, --name {pods.name} and --results {results}."
+        ) from None
 
 
 @contextmanager
@@ -144,7 +203,7 @@ def _created(pods: Pods, manifest: str, progress: Progress) -> Iterator[None]:
     try:
         pods.create(manifest)
         yield
-    except NameTaken:
+    except GroupKept:
         raise
     except BaseException:
         try:
@@ -188,12 +247,15 @@ def _wait(sessions: Sequence["subprocess.Popen[bytes]"], seconds: float) -> str:
     return "the leader's setup failed, or the connection to it was lost"
 
 
-def _pack_working_folder() -> bytes:
+def _pack_working_folder(with_git: bool) -> bytes:
     """Without earlier results, or hidden files, which is where credentials and environments live."""
     archive = io.BytesIO()
 
     def wanted(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        if entry.name == _RESULTS or Path(entry.name).name.startswith("."):
+        path = Path(entry.name)
+        if entry.name == _RESULTS or (".git" in path.parts and path.name in ("config", "FETCH_HEAD", "logs")):
+            return None  # those of git may hold a token
+        if path.name.startswith(".") and not (with_git and path.name in _GIT_FILES):
             return None
         if archive.tell() + entry.size > _MAX_FOLDER_BYTES:
             limit = f"{_MAX_FOLDER_BYTES // 1_000_000} MB"

@@ -11,8 +11,8 @@ from harness.errors import HarnessError
 from harness.matrix.case import Backend
 from harness.matrix.settings import Soc
 
-# Apart from the image's pinned stack, and last on PATH so that the image's own programs stay first.
-_OWN_ENVIRONMENT = 'python3 -m venv .harness; .harness/bin/pip install .; PATH="$PATH:$PWD/.harness/bin"'
+_RELEASE = "{release}"
+_Variables = dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str]
 
 
 class Cluster(Schema):
@@ -23,11 +23,13 @@ class Cluster(Schema):
     node_selector: dict[str, str] = {}
     tolerations: Annotated[OneOrMany[dict[str, Any]], BeforeValidator(typed)] = []
     env: dict[str, str] = {}
-    setup: str = Field(_OWN_ENVIRONMENT, description="Installs npu-matrix in a pod, from the copied folder.")
+    setup: str = Field("", description="Puts npu-matrix on PATH in a pod, in place of pip.")
+    runner_image: str = Field("", description="Has kubectl, for the job that creates the pods.")
 
 
-DEFAULT_FILE = Path(".github/pools.yaml")
-_RELEASE = "{release}"
+class Cache(Schema):
+    paths: OneOrMany[str] = Field(min_length=1, description="What a job keeps for the next one.")
+    inputs: OneOrMany[str] = Field([], description="Files and folders. A change in one starts a new cache.")
 
 
 def _version(text: str) -> str:
@@ -43,6 +45,7 @@ def _version(text: str) -> str:
 class Pool(Schema):
     label: str = Field(description="For `runs-on`. With a cluster: a runner that has kubectl.")
     backend: Annotated[Backend, Lowered] = "ascend"
+    emulate: bool = Field(False, description="The runner has no NPU, and uses the emulated device.")
     soc: Annotated[Soc, Lowered] | None = None
     cards: int = Field(gt=0, description="On each host.")
     image: str = Field("", description="Has the engine. With {release} in it, a run may choose another.")
@@ -52,11 +55,19 @@ class Pool(Schema):
         ["pr", "nightly", "weekly"]
     )
     jobs: int = Field(4, gt=0, description="The most jobs that its cases are spread over.")
+    env: _Variables = {}
+    cache: Cache | None = None
+    setup: str = Field("", description="Shell commands that prepare the runner.")
+    install: str = Field("", description="Shell commands that build and install the checkout they run in.")
     cluster: Cluster | None = None
 
     @model_validator(mode="after")
     def _says_what_it_runs(self) -> "Pool":
-        if self.backend == "ascend" and not (self.soc and self.release):
+        if self.emulate and (self.backend != "ascend" or self.soc or self.cluster):
+            raise ValueError("an emulated pool takes no `backend`, `soc` or `cluster`.")
+        if self.install and (self.emulate or self.backend != "ascend"):
+            raise ValueError("only a pool of NPU runners takes `install`. The harness installs the others.")
+        if self.backend == "ascend" and not self.emulate and not (self.soc and self.release):
             raise ValueError("a pool of NPU runners needs `soc` and `release`.")
         if self.cluster and not self.image:
             raise ValueError("a cluster needs an `image` for its pods.")
@@ -79,7 +90,7 @@ def read_pools(path: Path, release: str | None = None) -> dict[str, Pool]:
         pools = {
             name: pool.model_copy(update={"release": release})
             for name, pool in pools.items()
-            if pool.release == release or _RELEASE in pool.image
+            if pool.release == release or _RELEASE in pool.image or pool.emulate
         }
         if not pools:
             raise HarnessError(f"No pool in {path} has release {release}, or {_RELEASE} in its image.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from harness.ci.commits import builds_checkout, pool_options
 from harness.ci.pools import Pool
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
@@ -10,7 +11,6 @@ from harness.engines.launch import node_count
 from harness.errors import HarnessError
 from harness.matrix.case import Case, Matrix
 from harness.planning.planner import Planner
-from harness.platforms.platform import Options
 from harness.results.merged import grouped
 from harness.results.record import Run
 from harness.results.verdict import full_durations
@@ -18,8 +18,8 @@ from harness.results.verdict import full_durations
 MAX_JOBS = 256  # GitHub's limit for one job matrix
 _WORTH_A_JOB_SECONDS = 20 * 60  # each job pulls an image and installs the harness
 
-# The cases that are wanted, of those that a planner can run.
-Select = Callable[[Planner], list[Case]]
+# The cases that are wanted, of those that a planner can run on a pool.
+Select = Callable[[Planner, Pool], list[Case]]
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ def split(
         planner = Planner(matrices, engine, most)
         planners |= dict.fromkeys(names, planner)
         names.sort(key=lambda name: (pools[name].cards, name))
-        for case in select(planner):
+        for case in select(planner, pools[names[0]]):
             home = next((name for name in names if _fits(case, pools[name])), None)
             (cases[home] if home else too_wide).append(case)
         wider = [m for m in matrices if any(v.parsed.cards > most for v in m.axes.get("parallel", ()))]
-        unlimited = select(Planner(wider, engine, None))
+        unlimited = select(Planner(wider, engine, None), pools[names[0]])
         too_wide += [case for case in unlimited if not any(_fits(case, pools[name]) for name in names)]
     for case in too_wide:
         if not any(_fits(case, pools[name]) and planners[name].vary(case, {}) for name in pools):
@@ -86,11 +86,8 @@ def _is_for_emulator(matrix: Matrix) -> bool:
 
 def _targets(pools: Mapping[str, Pool]) -> list[tuple[Engine, list[str]]]:
     """Each chip and release, with the names of its pools."""
-    targets = grouped(pools, lambda name: (pools[name].backend, pools[name].soc, pools[name].release))
-    return [
-        (open_engine(Options(engine, release=release, soc=soc, planning_only=True)), names)
-        for (engine, soc, release), names in targets.items()
-    ]
+    targets = grouped(pools, lambda name: (pool_options(pools[name]), builds_checkout(pools[name])))
+    return [(open_engine(options), names) for (options, _), names in targets.items()]
 
 
 def _most_cards(pool: Pool) -> int:

@@ -13,6 +13,7 @@ USAGE_ERROR = 2
 
 # command -> (module, help)
 COMMANDS = {
+    "init": ("harness.cli.init", "add a first matrix, pools and workflows to this repository"),
     "setup-cpu": ("harness.cli.setup_cpu", "install the pinned CPU engine in the user's cache"),
     "setup-emulator": ("harness.cli.setup_emulator", "install vllm-ascend over an emulated device"),
     "run": ("harness.cli.run", "run pytest with the packaged suites and matrices, from any folder"),
@@ -25,6 +26,7 @@ COMMANDS = {
     "triage": ("harness.cli.triage", "find the cause of a failure in an engine log"),
     "narrow": ("harness.cli.narrow", "find which axis values a failure needs"),
     "shards": ("harness.cli.shards", "split a tier into jobs for the runner pools"),
+    "offer": ("harness.cli.offer", "turn what the shards of a CI run recorded into baselines to review"),
     "import": ("harness.cli.importer", "convert vllm-ascend's case files into matrices"),
     "nodes": ("harness.cli.nodes", "run a case that spans several hosts"),
 }

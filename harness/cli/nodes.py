@@ -8,17 +8,18 @@ import time
 import uuid
 from pathlib import Path
 
-from harness.ci.kubernetes import ClusterJob, Pods, manifest, run_job
-from harness.ci.pools import DEFAULT_FILE, Cluster, Pool, read_pools
+from harness.ci.commits import pool_options
+from harness.ci.kubernetes import WAIT_SECONDS, ClusterJob, Pods, manifest, pod_setup, run_job
+from harness.ci.pools import Cluster, Pool, read_pools
 from harness.cli.run import run_pytest
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
 from harness.engines.launch import node_count
 from harness.errors import HarnessError, suggestion
+from harness.folders import own_folders
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, declare, engine_options, to_argv
 from harness.planning.planner import Planner
-from harness.platforms.platform import Options
 from harness.services.multinode.follower import Follower
 from harness.services.multinode.leader import GroupStarter
 from harness.services.multinode.member import Member
@@ -38,17 +39,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for each in (join, run):
         each.add_argument("--case", required=True, metavar="ID")
         each.add_argument(
-            "--wait", type=_seconds, default=1800, metavar="SECONDS", help="for all hosts to appear"
+            "--wait", type=_seconds, default=WAIT_SECONDS, metavar="SECONDS", help="for all hosts to appear"
         )
+        each.add_argument("-k", metavar="EXPRESSION", help="only the checks that match, as in pytest")
     for each in (run, delete):
-        each.add_argument("--pools", type=Path, default=DEFAULT_FILE, metavar="FILE")
+        each.add_argument("--pools", type=Path, metavar="FILE", help="default: .github/pools.yaml")
         each.add_argument("--pool", required=True, metavar="NAME", help="a pool that has a `cluster`")
         each.add_argument("--name", type=_name, required=each is delete, help="of the LeaderWorkerSet")
     declare(join.add_argument, *_JOIN_OPTIONS)
     join.add_argument("--port", type=_port, default=29400, help="where the leader listens (default: 29400)")
-    join.add_argument("-k", metavar="EXPRESSION", help="only the checks that match, as in pytest")
     declare(run.add_argument, *_RUN_OPTIONS, "--release")
     run.add_argument("--timeout", type=_seconds, default=14400, metavar="SECONDS", help="for the case itself")
+    run.add_argument("--requirements", type=Path, metavar="FILE", help="for pip in the pods: npu-matrix")
+    delete.add_argument("--results", type=Path, metavar="DIR", help="first fetch the run's logs into it")
     run.add_argument("--dry-run", action="store_true", help="print the manifest, and create nothing")
 
 
@@ -80,7 +83,7 @@ def _join(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     pool, cluster = _pool(arguments, arguments.release)
-    engine = open_engine(Options(pool.backend, release=pool.release, soc=pool.soc, planning_only=True))
+    engine = open_engine(pool_options(pool))
     case = Planner(load_matrices(arguments.matrix), engine, None).case(arguments.case)
     hosts = node_count(case.parallel, pool.cards)
     if hosts > cluster.hosts:
@@ -96,23 +99,32 @@ def _run(arguments: argparse.Namespace) -> int:
     join += to_argv(arguments, "--case", "--wait", "--tier", "--record")
     join += [f"--matrix={_in_working_folder(path)}" for path in arguments.matrix or ()]
     results = arguments.results or Path("results", name)
-    job = ClusterJob(text, hosts, cluster.setup, join, results, arguments.wait, arguments.timeout)
+    if arguments.k:
+        join.append(f"-k={arguments.k}")
+    setup = pod_setup(pool, cluster, arguments.requirements and _in_working_folder(arguments.requirements))
+    job = ClusterJob(text, hosts, setup, bool(pool.install), join, results, arguments.wait, arguments.timeout)
     code = run_job(job, Pods(name, cluster.namespace), _progress)
     _progress(f"the results are in {results}")
     return code
 
 
 def _delete(arguments: argparse.Namespace) -> int:
-    Pods(arguments.name, _pool(arguments, None)[1].namespace).delete()
+    pods = Pods(arguments.name, _pool(arguments, None)[1].namespace)
+    try:
+        if arguments.results and pods.exists():
+            pods.rescue_results(arguments.results, _progress)
+    finally:
+        pods.delete()
     return 0
 
 
 def _pool(arguments: argparse.Namespace, release: str | None) -> tuple[Pool, Cluster]:
-    pools = read_pools(arguments.pools, release)
+    file = arguments.pools or own_folders().pools
+    pools = read_pools(file, release)
     pool = pools.get(arguments.pool)
     if not (pool and pool.cluster):
         hint = suggestion(arguments.pool, (name for name in pools if pools[name].cluster))
-        raise HarnessError(f"{arguments.pools} has no pool '{arguments.pool}' with a `cluster`. {hint}")
+        raise HarnessError(f"{file} has no pool '{arguments.pool}' with a `cluster`. {hint}")
     return pool, pool.cluster
 
 

@@ -12,6 +12,7 @@ from harness.documents import read_nodes, yaml_files
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
 from harness.errors import Finding, HarnessError, InputError, Place
+from harness.folders import own_folders
 from harness.matrix.case import TIERS, Case, Layer, Matrix, Value
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
@@ -51,10 +52,10 @@ def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path
         _lint_matrices(report, [m for m in matrices if m.backend == name], engine, baselines)
     _lint_waivers(report, matrices, all_read=len(matrices) == len(matrix_files))
     _lint_baselines(report, baselines)
-    if pools.DEFAULT_FILE.exists():
-        report.files.add(pools.DEFAULT_FILE)
+    if (pools_file := own_folders().pools).exists():
+        report.files.add(pools_file)
         with report.catch_finding():
-            pools.read_pools(pools.DEFAULT_FILE)
+            pools.read_pools(pools_file)
     # A model's entry in the catalog is shared by every matrix that names it.
     report.findings = sorted(set(report.findings), key=lambda found: (found.place, found.key, found.message))
     return report
@@ -164,8 +165,8 @@ def _lint_task_files(report: LintReport, folder: Path) -> None:
 def _lint_waivers(report: LintReport, matrices: list[Matrix], *, all_read: bool) -> None:
     from harness.selection import known_check_names  # it imports requests, which `plan` can do without
 
-    if waivers.FILE.exists():
-        report.files.add(waivers.FILE)
+    if (file := own_folders().waivers).exists():
+        report.files.add(file)
     with report.catch_finding():
         waivers.read_waivers()
         if all_read:  # or a waiver for the matrix that could not be read would seem to match nothing

@@ -11,6 +11,7 @@ from typing import Any
 from harness.documents import Document, fold, read_document
 from harness.errors import InputError, Place, suggestion
 from harness.files import SHIPPED
+from harness.folders import own_folders
 from harness.matrix.case import Case, Layer, Value, id_part
 from harness.matrix.models import Catalog, Model, facts_from_config
 
@@ -25,7 +26,7 @@ def declared_models(document: Document, own: dict[str, Model]) -> Declared:
     Later ones replace earlier: the packaged catalog, ./matrices, the one beside the matrix, its own block.
     """
     entries = []
-    folders = (SHIPPED / "matrices", Path("matrices"), document.path.parent)
+    folders = (SHIPPED / "matrices", own_folders().matrices, document.path.parent)
     for folder in dict.fromkeys(folder.resolve() for folder in folders):
         for name in CATALOG_NAMES:
             if os.path.lexists(folder / name):

@@ -10,6 +10,7 @@ from typing import Any
 from harness.documents import Document, KeyPath, fold, read_document, yaml_files
 from harness.errors import HarnessError, InputError, suggestion
 from harness.files import SHIPPED
+from harness.folders import own_folders
 from harness.matrix.case import DEFAULTS, Layer, Matrix, Pattern, Value, id_part, read_label
 from harness.matrix.catalog import CATALOG_NAMES, declared_models, find_model, with_known_facts
 from harness.matrix.parallel import ROLES
@@ -24,7 +25,7 @@ MAX_INCLUDED = 1_000  # combinations that one `include` lists
 def matrix_files(paths: Sequence[Path] | None) -> list[Path]:
     """Return the matrix files under ``paths``; by default under ./matrices, or else the packaged ones."""
     if not paths:
-        own = Path("matrices")
+        own = own_folders().matrices
         paths = [own if _matrices_in(own) else SHIPPED / "matrices"]
     files: dict[Path, Path] = {}
     for path in paths:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.folders import own_folders
 from harness.matrix.case import BACKENDS, TIERS
 from harness.matrix.settings import SOCS
 from harness.platforms.platform import Options
@@ -39,10 +40,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--cards": {"type": _count, "metavar": "N", "help": "use at most N cards"},
     "--record": {"action": "store_true", "help": "score every item with no gate, to make baselines"},
     "--baselines": {
-        "type": _path,
-        "default": "fixtures/baselines",
+        "type": lambda text: _path(text or str(own_folders().baselines)),
+        "default": "",
         "metavar": "DIR",
-        "help": "baselines over the packaged ones (default: ./fixtures/baselines)",
+        "help": "baselines over the packaged ones (default: fixtures/baselines)",
     },
     "--results": {
         "type": _path,

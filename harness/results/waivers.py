@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, StringConstraints
@@ -11,12 +10,13 @@ from harness.documents import Lowered, OneOrMany, Schema, Word, fold, read_docum
 from harness.engines.engine import Engine
 from harness.errors import Finding, HarnessError, Place, suggestion
 from harness.files import SHIPPED
+from harness.folders import own_folders
 from harness.matrix.case import Case, Matrix
 from harness.matrix.loading import load_matrices
 from harness.matrix.settings import Releases, Soc, in_range
 from harness.results.record import CaseResult
 
-FILE = Path("fixtures/waivers.yaml")
+_PACKAGED = SHIPPED / "fixtures" / "waivers.yaml"
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -66,7 +66,8 @@ class _WaiversFile(Schema):
 
 def read_waivers() -> list[tuple[Place, Waiver]]:
     """Return the waivers in this folder's file, or else in the packaged one."""
-    document = read_document(FILE if FILE.exists() else SHIPPED / FILE)
+    own = own_folders().waivers
+    document = read_document(own if own.exists() else _PACKAGED)
     return [
         (document.place("waivers", i), waiver)
         for i, waiver in enumerate(document.parse(_WaiversFile).waivers)
@@ -110,7 +111,7 @@ def waiver_findings(matrices: Sequence[Matrix], check_names: Iterable[str]) -> l
     Raises InputError if the file cannot be read. The packaged waivers are for the packaged matrices,
     so they have no findings.
     """
-    if not FILE.exists():
+    if not own_folders().waivers.exists():
         return []
     checks = {name.lower().partition("[")[0] for name in check_names}
     findings = []

@@ -1,113 +1,94 @@
-"""Plays the part of GitHub for matrix.yml: its own commands, with each job in a workspace of its own."""
+"""The workflows' own steps, called from a second repository that `npu-matrix init` has prepared."""
 
-import json
 import os
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
+from harness.cli.main import main
 from harness.results.merged import load_runs
+from tests.ci.actions import ROOT, Actions, commit_all, read_workflow
 
-FOLDER = Path(__file__).parents[2] / ".github/workflows"
-WORKFLOWS = {
-    path.name: yaml.safe_load(re.sub("(?m)^on:", '"on":', path.read_text())) for path in FOLDER.glob("*.yml")
-}
-
-CHECKOUT = {
-    "matrices/small.yaml": "backend: cpu\naxes: {model: tiny-qwen, parallel: [tp1, tp2, pp2], graph: eager}",
-    ".github/pools.yaml": "pools:\n  one: {label: a, backend: cpu, cards: 1}\n"
-    "  two: {label: b, backend: cpu, cards: 2}",
-}
-# What each condition comes to in a scheduled CPU run.
-CONDITIONS = {
-    "always()": True,
-    "inputs.backend == 'cpu'": True,
-    "${{ !matrix.spanning_case }}": True,
-    "matrix.spanning_case": False,
-    "always() && matrix.spanning_case": False,
-    "${{ !cancelled() && github.event_name == 'schedule' }}": True,
-}
+WORKFLOWS = {path.name: read_workflow(path) for path in (ROOT / ".github/workflows").glob("*.yml")}
+MATRIX = "backend: cpu\naxes: {model: tiny-qwen, parallel: [tp1, tp2, pp2], graph: eager}"
+POOLS = """
+pools:
+  one: {label: a, backend: cpu, cards: 1, env: {GREETING: "it's $HOME"}, setup: 'echo "$GREETING" > greeting'}
+  two: {label: b, backend: cpu, cards: 2, setup: 'test "$GITHUB_RUN_ATTEMPT" = 2'}
+"""
 
 
-class Actions:
-    def __init__(self, folder, **inputs):
-        self.folder = folder
-        self.artifacts = folder / "artifacts"
-        self.context = {f"inputs.{name}": value for name, value in inputs.items()}
-        self.context |= {"github.run_id": 1, "github.run_attempt": 1, "strategy.job-index": 0}
-
-    def run(self, name, workspace, **context):
-        """Whether every step succeeded."""
-        job, workspace = WORKFLOWS["matrix.yml"]["jobs"][name], self.folder / workspace
-        self.context |= context
-        for file, text in CHECKOUT.items():
-            (workspace / file).parent.mkdir(parents=True)
-            (workspace / file).write_text(text)
-        (workspace / ".harness").symlink_to(sys.prefix)  # in place of the Install step
-        succeeded = True
-        for step in job["steps"]:
-            if not (CONDITIONS[step["if"]] if "if" in step else succeeded) or step.get("name") == "Install":
-                continue
-            if "run" in step:
-                succeeded &= self._shell(step["run"], job.get("env", {}) | step.get("env", {}), workspace)
-            elif "-artifact@" in step["uses"]:
-                self._artifact(step["uses"], self._filled(step["with"]), workspace)
-        return succeeded
-
-    def _filled(self, values):
-        def fill(text):
-            return re.sub(r"\$\{\{ (.*?) \}\}", lambda match: str(self.context[match[1]]), str(text))
-
-        return {name: fill(text) for name, text in values.items()}
-
-    def _shell(self, script, env, workspace):
-        files = {name: str(workspace / name) for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
-        command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", script]
-        env = os.environ | files | self._filled(env)
-        return subprocess.run(command, cwd=workspace, env=env, timeout=600).returncode == 0
-
-    def _artifact(self, action, given, workspace):
-        if "upload" in action:
-            paths = given["path"].split()  # one folder is stored as its contents, several under their names
-            for path in paths:
-                shutil.copytree(
-                    workspace / path, self.artifacts / given["name"] / (path if paths[1:] else "")
-                )
-        else:
-            for stored in self.artifacts.glob(given.get("pattern") or given["name"]):
-                shutil.copytree(stored, workspace / given.get("path", ""), dirs_exist_ok=True)
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    (tmp_path / "repository").mkdir()
+    monkeypatch.chdir(tmp_path / "repository")
+    return Path.cwd()
 
 
 @pytest.mark.engine
-def test_the_workflow_goes_from_plan_through_shards_to_the_report(tmp_path):
-    github = Actions(tmp_path, tier="pr", backend="cpu", keyword="label and not pp2", cases="", release="")
-    assert github.run("plan", "plan")
-    jobs = json.loads((tmp_path / "plan/GITHUB_OUTPUT").read_text().removeprefix("jobs="))
-    assert [(job["name"], job["label"]) for job in jobs] == [("one-1", "a"), ("two-1", "b")]
-    for job in jobs:
-        assert github.run("shard", job["name"], **{f"matrix.{key}": value for key, value in job.items()})
+def test_a_run_goes_from_plan_through_shards_to_the_report_and_a_lost_shard_can_be_rerun(
+    repository, tmp_path
+):
+    assert main(["init", "--backend=cpu"]) == 0
+    Path("npu-matrix/matrices/cpu.yaml").write_text(MATRIX)
+    Path(".github/pools.yaml").write_text(POOLS)
+    commit_all()
+    github = Actions(tmp_path, repository, {"event_name": "schedule"})
+    inputs = {"tier": "pr", "keyword": "label and not pp2"}
 
-    assert github.run("report", "report", **{"needs.shard.result": "success"})
-    assert (tmp_path / "report/GITHUB_STEP_SUMMARY").read_text("utf-8").startswith("## ✅ 2 cases passed")
-    assert "tiny_qwen-tp2-eager" in (github.artifacts / "report/index.html").read_text("utf-8")
-    assert len(load_runs(tmp_path / "report/previous")) == 2
+    assert not github.run("npu-matrix-nightly.yml", **inputs)
+    assert (github.workspace("CPU / one-1") / "greeting").read_text() == "it's $HOME\n"
+    assert "A shard never reported" in github.summary("CPU / Report")
 
-    for artifact in ("report", "results-two-1"):
-        shutil.rmtree(github.artifacts / artifact)
-    assert not github.run("report", "again")
-    assert "A shard never reported" in (tmp_path / "again/GITHUB_STEP_SUMMARY").read_text("utf-8")
+    assert github.run("npu-matrix-nightly.yml", **inputs)
+    assert not github.workspace("CPU / one-1").exists()
+    assert github.summary("CPU / Report").startswith("## ✅ 2 cases passed")
+    assert "tiny_qwen-tp2-eager" in (github.artifact("report-cpu-pr-2") / "index.html").read_text("utf-8")
+    assert load_runs(tmp_path / "caches/npu-matrix-history-cpu-pr-1-2")
+
+
+@pytest.mark.parametrize(
+    ("source", "labels", "attempt", "approved"),
+    [
+        ("us/engine", "", 1, True),
+        ("fork/engine", "npu-approved", 1, False),  # the label is from an earlier push
+        ("fork/engine", "not-npu-approved", 2, False),
+        ("fork/engine", "bug npu-approved", 2, True),
+    ],
+)
+def test_a_forks_commit_reaches_the_cards_only_with_the_label_and_a_rerun(
+    repository, tmp_path, source, labels, attempt, approved
+):
+    workflows = tmp_path / "harness/.github/workflows"
+    workflows.mkdir(parents=True)
+    (workflows / "pull-request.yml").symlink_to(ROOT / ".github/workflows/pull-request.yml")
+    inputs = "{tier: {}, emulate: {}, against: {}, packages: {}}"
+    jobs = "{only: {name: Shard, steps: []}}"
+    (workflows / "matrix.yml").write_text(f"on: {{workflow_call: {{inputs: {inputs}}}}}\njobs: {jobs}")
+    (tmp_path / "gh").write_text(f"#!/bin/sh\nprintf '%s\\n' {labels}")
+    (tmp_path / "gh").chmod(0o755)
+    event = {"event": {"pull_request": {"head": {"repo": {"full_name": source}}}}}
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    github = Actions(tmp_path, ROOT, event, tmp_path / "harness", env=env, attempt=attempt - 1)
+
+    assert github.run("pr.yml") == approved
+    assert "NPU / Emulated / Shard" in github.jobs
+    assert ("NPU / Cards / Shard" in github.jobs) == approved
+    assert github.jobs["NPU / Report"]["result"] == ("success" if approved else "failure")
+
+
+def test_no_label_starts_a_run():
+    assert "labeled" not in str([workflow["on"] for workflow in WORKFLOWS.values()])
 
 
 @pytest.mark.parametrize("name", sorted(WORKFLOWS))
-def test_actions_are_pinned_permissions_are_minimal_and_no_input_is_code(name):
+def test_actions_are_pinned_permissions_only_read_and_no_input_is_code(name):
     assert WORKFLOWS[name]["permissions"] == {"contents": "read"}
     for job in WORKFLOWS[name]["jobs"].values():
-        assert not job.keys() & {"permissions", "secrets"}
+        assert set(job.get("permissions", {}).values()) <= {"read"}
+        assert job.get("secrets") != "inherit"
         for step in job.get("steps", []):
             assert "${{" not in step.get("run", "")
             assert "uses" not in step or re.search(r"@[0-9a-f]{40}$", step["uses"])
+            assert "overwrite" not in step.get("with", {})

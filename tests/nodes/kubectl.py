@@ -1,6 +1,7 @@
 """A fake kubectl. Its cluster is the folder FAKE_CLUSTER, where each pod is a folder of its own.
 
-FAKE_FAULT may be `unschedulable` (the last pod), or `dropped` (each session ends at once, with code 0).
+FAKE_FAULT may be `unschedulable` (the last pod), `flaky` (the first `get` fails), or `dropped`
+(each session ends at once, with code 0).
 """
 
 import json
@@ -31,7 +32,11 @@ if verb == "create":
     (group / "manifest.yaml").write_text(sys.stdin.read())
     for pod in pods():
         (group / pod).mkdir()
+elif verb == "get" and words[0] != "pods":
+    print("found" if group.exists() else "")
 elif verb == "get":
+    if fault == "flaky" and (cluster / "calls").read_text().count("get") == 1:
+        sys.exit("Unable to connect to the server: EOF")
     items = [{"metadata": {"name": pod}, "status": {"phase": "Running"}} for pod in pods()]
     if fault == "unschedulable":
         items[-1]["status"] = {"phase": "Pending", "conditions": [{"message": "0/3 nodes are available"}]}

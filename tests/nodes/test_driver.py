@@ -1,13 +1,17 @@
 """`npu-matrix nodes run` against a fake kubectl. The pods' own `npu-matrix` is a shell script here."""
 
+import io
 import os
 import signal
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from harness.ci import kubernetes as driver
 from harness.cli.main import main
+from harness.files import write_atomically
+from tests.ci.actions import commit_all
 
 POOL = ("--pools=pools.yaml", "--pool=lab", "--name=trial")
 
@@ -55,11 +59,37 @@ def test_a_fault_is_an_error_and_the_pods_are_deleted(
     assert message in said
 
 
-def test_a_cancelled_job_deletes_its_pods(run, cluster):
-    cluster.set_up_with(
-        f"[ $LWS_WORKER_INDEX = 0 ] || kill -{signal.SIGTERM.value} {os.getpid()}; exec sleep 30"
-    )
+def test_a_cancelled_job_keeps_its_logs_and_deletes_its_pods(run, cluster):
+    cancel = f"touch results/log; kill -{signal.SIGTERM.value} {os.getpid()}"
+    cluster.set_up_with(f"if [ $LWS_WORKER_INDEX = 0 ]; then {cancel}; fi; exec sleep 30")
     assert (run()[0], cluster.has_group) == (130, False)
+    assert Path("results/trial/log").exists()
+
+
+def test_the_logs_of_a_job_that_was_killed_are_fetched_as_its_pods_are_deleted(cluster):
+    write_atomically(cluster.folder / "group/trial-0/results/log", "")
+    assert (main(["nodes", "delete", *POOL, "--results=rescued"]), cluster.has_group) == (0, False)
+    assert Path("rescued/log").exists()
+
+
+def test_one_failed_call_does_not_end_the_wait_for_the_pods(run, monkeypatch):
+    monkeypatch.setenv("FAKE_FAULT", "flaky")
+    monkeypatch.setattr(driver, "_POLL_SECONDS", 0)
+    assert run()[0] == 0
+
+
+def test_the_pods_never_install_the_callers_repository_for_the_harness(run, cluster):
+    cluster.set_up_with("")
+    assert "the pods need npu-matrix. Give --requirements" in run()[1]
+
+
+def test_pods_that_build_the_checkout_get_its_commit_and_no_token(project):
+    commit_all()
+    Path(".git-credentials").touch()
+    with tarfile.open(fileobj=io.BytesIO(driver._pack_working_folder(with_git=True))) as archive:
+        names = archive.getnames()
+    assert ".git/HEAD" in names
+    assert not {".git/config", ".git-credentials"} & set(names)
 
 
 def test_another_runs_group_is_left_alone_until_deleted_by_name(run, cluster):

@@ -91,8 +91,7 @@ class Project:
         self.write(".github/pools.yaml", POOLS)
         for name, text in PACKAGED.items():
             write_atomically(folder / "packaged" / name, text)
-        for module in ("harness.selection", "harness.cli.run"):
-            monkeypatch.setattr(f"{module}.PACKAGED", folder / "packaged")
+        monkeypatch.setattr("harness.selection.PACKAGED", folder / "packaged")
         for module in ("harness.plugin.session", "harness.cli.narrow"):
             monkeypatch.setattr(f"{module}.open_engine", NoEngine)
         monkeypatch.setattr(sys, "dont_write_bytecode", True)

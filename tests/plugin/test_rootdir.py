@@ -1,6 +1,12 @@
-"""A plain `pytest` in a project, with paths outside it given after a space."""
+"""A plain `pytest` in a project."""
+
+import contextlib
+import io
+import re
 
 import pytest
+
+from harness.plugin import rootdir
 
 SUITE = """
 def test_once(case):
@@ -25,3 +31,24 @@ def test_each_case_runs_once_on_the_workers(standin_host, outside):
     assert "created: 2/2 workers" in run.output
     assert sorted((project / "ran").read_text().split()) == ["toy-tp1", "toy-tp2"]
     assert run.outcomes == {"toy-tp1": "passed", "toy-tp2": "passed"}
+
+
+@pytest.mark.parametrize(
+    ("words", "ours"),
+    [
+        (["-m", "multicard"], True),
+        (["-k", "deepseek_ep"], True),
+        (["--case", "m-tp2"], True),
+        (["test_label.py::test_label[m-tp2]"], True),
+        ([], False),
+        (["-k", "test_deepseek_ep"], False),
+        (["tests", "-m", "multicard"], False),
+    ],
+)
+def test_only_a_command_that_asks_for_cases_leaves_the_repositorys_own_tests(project, words, ours):
+    project.write("pyproject.toml", "[tool.npu-matrix]")
+    project.write("tests/test_theirs.py", "def test_deepseek_ep(): pass")
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        pytest.main([*words, "--collect-only", "--import-mode=importlib"], [rootdir])
+    assert bool(re.search(r"npu-matrix: 1 case|Nothing was selected from", output.getvalue())) == ours
