@@ -47,6 +47,8 @@ def changes(history: History) -> Changes:
 def _outcome(entry: Entry) -> str:
     if entry.state == "passed" and not entry.verdict.whole:
         return "passed in part"
+    if entry.red and entry.case.cause:
+        return f"{entry.state} ({entry.case.cause.title})"
     if entry.red and entry.bad_checks:
         return f"{entry.state} in {entry.bad_checks[0].name}"
     return entry.state

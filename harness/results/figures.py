@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import geometric_mean
@@ -140,8 +140,10 @@ class SpeedTable:
     def largest(self, metric: str) -> float:
         return max(row[metric].value for row in self.rows.values() if metric in row)
 
-    def effects(self) -> Iterator[Effect]:
-        """Yield the effect of each value against its axis's first, where some two cases allow it."""
+    @cached_property
+    def effects(self) -> list[Effect]:
+        """Return the effect of each value against its axis's first, where some two cases allow it."""
+        effects = []
         by_axes = {frozenset(entry.case.axes.items()): row for entry, row in self.rows.items()}
         for axis, (reference, *labels) in self.varied.items():
             for label in labels:
@@ -151,14 +153,15 @@ class SpeedTable:
                     if twin and entry.case.axes.get(axis) == label:
                         pairs.append((row, twin))
                 if changes := _mean_changes(pairs):
-                    yield Effect(axis, label, reference, len(pairs), changes)
+                    effects.append(Effect(axis, label, reference, len(pairs), changes))
+        return effects
 
 
 def _mean_changes(pairs: Sequence[tuple[dict[str, Measurement], dict[str, Measurement]]]) -> dict[str, float]:
     ratios = defaultdict(list)
     for row, twin in pairs:
         for metric, figure in row.items():
-            if metric in twin and figure.value > 0 and twin[metric].value > 0:
+            if metric in twin and 0 < figure.value < math.inf and 0 < twin[metric].value < math.inf:
                 ratios[metric].append(figure.value / twin[metric].value)
     return {metric: geometric_mean(values) - 1 for metric, values in ratios.items()}
 
@@ -169,7 +172,11 @@ def speed_figures(merged: Merged) -> list[tuple[Entry, Measurement]]:
     for entry in merged.entries:
         for check in entry.case.checks:
             figures += [(entry, figure) for figure in check.speed]
-    return sorted(figures, key=lambda pair: (pair[1].outcome != "failed", -(pair[1].slowdown or 0)))
+    return sorted(figures, key=lambda pair: _worst_first(pair[1]))
+
+
+def _worst_first(figure: Measurement) -> tuple[bool, bool, float]:
+    return figure.outcome != "failed", figure.baseline is None, -(figure.slowdown or 0)
 
 
 def speed_tables(merged: Merged) -> list[SpeedTable]:

@@ -121,5 +121,9 @@ def _needs_logs(entry: Entry) -> bool:
 
 
 def _inside(folder: Path, files: Iterable[Path]) -> list[Path]:
-    """Return each file once. A record or a link from a pull request must not publish other files."""
-    return [file for file in dict.fromkeys(files) if file.is_file() and file.resolve().is_relative_to(folder)]
+    """Return each readable file once. A record or a link from a pull request must not publish other files."""
+    inside = []
+    for file in dict.fromkeys(files):
+        if file.is_file() and file.resolve().is_relative_to(folder) and os.access(file, os.R_OK):
+            inside.append(file)
+    return inside

@@ -136,7 +136,9 @@ class Merged:
         return {name: text for run in self.targets.get(target, []) for name, text in run.versions.items()}
 
     def interruptions(self) -> list[str]:
-        """Return a sentence for each shard that ended before its last case."""
+        """Return a sentence for each shard that ended before its last case, unless the headline says it."""
+        if len(self.shards) == 1 and self.verdict.headline.startswith("Cut short"):
+            return []
         sentences = []
         for name, run, _ in self.shards:
             reached = sum(bool(case.checks) for case in run.cases)

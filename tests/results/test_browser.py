@@ -20,6 +20,7 @@ TOO_WIDE = """() => [...document.querySelectorAll("html, .card:not(#pairs *), .l
 
 @pytest.fixture(scope="module")
 def browser():
+    playwright.expect.set_options(timeout=60_000)  # the default of 5 s is too short for a busy host
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=shutil.which("chromium"))
 

@@ -147,7 +147,7 @@ def test_the_check_that_met_a_crash_stands_apart_and_a_cut_is_said_at_the_top(re
     later = str(NotJudged.after(RuntimeError("The server died."), "test_load"))
     case.checks.append(CheckResult(name="test_chat", outcome="error", message=later))
     shown = report(run_of(case, result("skipped", fields={"checks": []}, nz=1), ended=None))
-    assert "Check test_load was running. The server died. Never ran test_chat" in shown.words("failures")
+    assert "Check test_load was running. The server died. Not run test_chat" in shown.words("failures")
     assert "during test_load" in shown.summary
     assert "shard-0 was cut short after 1 of 2 cases." in shown.top
     assert "shard-0 was cut short after 1 of 2 cases." in shown.summary.partition("###")[0]
@@ -161,6 +161,7 @@ def test_the_check_that_met_a_crash_stands_apart_and_a_cut_is_said_at_the_top(re
         (result("error"), result("failed"), "error in test_load → failed in test_load"),
         (result(), result("failed", fields={"waiver": "known"}), "passed → waived"),
         (result(), result(fields={"not_run": ["test_chat"]}), "passed → passed in part"),
+        (result("failed"), result("failed", fields={"cause": CRASH}), "→ failed (Vector core exception)"),
         (result("failed"), result("failed"), "each ended as before"),
     ],
 )
@@ -192,6 +193,7 @@ def test_speed_is_compared_only_between_cases_that_differ_in_one_axis(report):
     assert "✕ 120 25.0% worse than 150 · could see 5.0% m-eager-nz0 100 no baseline" in words
     row = "| ❌ | m-acl-nz1 | chat: output tokens a second | 120 | 150 (baseline) | +25.0% | 5.0% |"
     assert row in shown.summary
+    assert "- graph acl against eager: output tokens a second +50%\n" in shown.summary
 
 
 def test_what_a_case_left_out_or_did_not_prove_is_shown(report):
