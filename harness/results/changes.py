@@ -32,8 +32,7 @@ def changes(history: History) -> Changes:
 
     before, now = history.earlier[-1], history.now
     still_run = set()
-    for target in now.targets:
-        counterpart = history.counterpart(target, before)
+    for target, counterpart in history.counterparts.items():
         still_run |= {(counterpart, entry.case.id) for entry in now.entries if entry.target == target}
         for change in changed_versions(before.versions(counterpart), now.versions(target)):
             found.versions.append(f"{target}: {change}")

@@ -138,29 +138,40 @@ class History:
 
     def __init__(self, earlier: Sequence[Merged], now: Merged) -> None:
         once = {frozenset(_identities(merged)): merged for merged in earlier}  # one may be named twice
-        self.earlier = sorted(once.values(), key=lambda merged: merged.started)
         self.now = now
-        self.runs = [*self.earlier, now]
+        self.earlier: list[Merged] = []  # those on a chip and release that this run can be compared with
+        self.counterparts: dict[str, str] = {}  # of this run's targets, in the last of those
         self.cases = {entry: CaseHistory([], entry) for entry in now.entries}
-        for before in self.earlier:
+        seen: set[str] = set()
+        for before in sorted(once.values(), key=lambda merged: merged.started):
+            seen.update(before.targets)
+            counterparts = _counterparts(now, before, seen)
+            if not counterparts:
+                continue
+            self.earlier.append(before)
+            self.counterparts = counterparts
             known = _by_case(before)
-            counterparts = {target: self.counterpart(target, before) for target in now.targets}
             for entry, history in self.cases.items():
-                history.earlier.append(known.get((counterparts[entry.target], entry.case.id)))
-
-    def counterpart(self, target: str, before: Merged) -> str:
-        """Return the same chip and release; after an upgrade, the release that the chip no longer runs."""
-        if target in before.targets:
-            return target
-        for other in before.targets:
-            if other.split()[0] == target.split()[0] and other not in self.now.targets:
-                return other
-        return target
+                history.earlier.append(known.get((counterparts.get(entry.target, ""), entry.case.id)))
+        self.runs = [*self.earlier, now]
 
     def flaky(self) -> list[CaseHistory]:
         """Return the flaky cases, those that were red most often first."""
         flaky = [history for history in self.cases.values() if history.flaky]
         return sorted(flaky, key=lambda history: -history.red_runs)
+
+
+def _counterparts(now: Merged, before: Merged, seen: set[str]) -> dict[str, str]:
+    """Return the same chip and release for each target. Until it is `seen`, the release that it replaced."""
+    found = {}
+    for target in now.targets:
+        if target in before.targets:
+            found[target] = target
+        elif target not in seen:
+            for other in before.targets:
+                if other.split()[0] == target.split()[0] and other not in now.targets:
+                    found.setdefault(target, other)
+    return found
 
 
 def _by_case(merged: Merged) -> dict[tuple[str, str], Entry]:

@@ -42,6 +42,14 @@ def test_which_cases_are_flaky(report, outcomes, builds, flaky):
     assert ("flaky" in report(runs[-1], history=runs[:-1]).top) == flaky
 
 
+def test_runs_of_another_release_or_chip_between_are_not_the_history(report):
+    old = [night(day, result("failed"), release="0.11.0") for day in (1, 3)]
+    earlier = [night(0, result()), night(2, result()), *old, night(4, result("failed"), soc="a3")]
+    shown = report(night(5, result()), history=earlier)
+    assert shown.words("changes").endswith("each ended as before.")
+    assert "flaky" not in shown.top
+
+
 def measured(*, speed=None, accuracy=None, **axes):
     case = result(**axes)
     case.checks[1].speed = [figure(speed)] if speed else []
