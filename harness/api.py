@@ -14,6 +14,7 @@ from harness.checks.consistency import (
     check_ranks_agree,
     check_single_requests,
 )
+from harness.checks.hand_off import check_hand_off, check_transferred_kv
 from harness.checks.label import check_label
 from harness.checks.logprobs import LogprobComparator, LogprobDiff
 from harness.checks.reference import check_logprobs, check_samples
@@ -53,6 +54,7 @@ __all__ = [  # noqa: RUF022
     # The bodies of the shipped checks.
     "check_chat_and_streaming",
     "check_draining_batch",
+    "check_hand_off",
     "check_label",
     "check_language",
     "check_load",
@@ -63,5 +65,6 @@ __all__ = [  # noqa: RUF022
     "check_samples",
     "check_single_requests",
     "check_sleep_cycles",
+    "check_transferred_kv",
     "check_wake_is_refused",
 ]

@@ -52,7 +52,9 @@ def test_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> None
     check_draining_batch(workloads, oracle)
 
 
-@pytest.mark.check(order=38, when=lambda case: case.expect == "pass" and case.parallel.dp > 1)
+@pytest.mark.check(
+    order=38, when=lambda case: case.expect == "pass" and case.parallel.dp > 1, needs={"rank_prompt_logprobs"}
+)
 def test_ranks(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_ranks_agree(workloads, oracle)
 

@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from harness.errors import require
 from harness.services import completions
@@ -46,12 +47,18 @@ class CompletionClient:
         return tuple(completions.tokenize(self.server, {"prompt": text}))
 
     def generate(
-        self, prompts: Sequence[str] | Sequence[Tokens], length: int, rank: Rank, *, may_stop: bool = False
+        self,
+        prompts: Sequence[str] | Sequence[Tokens],
+        length: int,
+        rank: Rank,
+        *,
+        may_stop: bool = False,
+        **options: Any,
     ) -> list[Completion]:
         """Return a greedy answer of ``length`` tokens to each prompt. ``may_stop`` allows fewer."""
         if isinstance(prompts, str):
             raise TypeError(f"generate takes a list of prompts. Write [{prompts!r}].")
-        answers = self._complete(prompts, rank, max_tokens=length, ignore_eos=not may_stop)
+        answers = self._complete(prompts, rank, max_tokens=length, ignore_eos=not may_stop, **options)
         for answer in answers:
             require(
                 len(answer.tokens) == length or (may_stop and answer.tokens),

@@ -94,10 +94,11 @@ def check_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
 def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     """Check a prompt whose beginning is cached, and that the cache was really hit."""
     client, limits, rank = workloads.client, workloads.limits, workloads.ranks[0]
-    serve = workloads.server.case.serve
+    case = workloads.server.case.roles.get("prefill", workloads.server.case)
+    serve = case.serve
     block = limits.block_size
-    for option in ("decode-context-parallel-size", "prefill-context-parallel-size"):
-        block *= int(serve.get(option) or 1)  # the scheduler's block spans their ranks
+    # The scheduler's block spans the ranks of context parallelism.
+    block *= int(serve.get("decode-context-parallel-size") or 1) * case.parallel.pcp
     # EAGLE and MTP drop the last block that matched, so they need two for a hit.
     shared = workloads.excerpt(3, min(2 * block, len(workloads.document) - 8))
     speculates = any(option.startswith("spec") for option in serve)

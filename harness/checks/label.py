@@ -13,19 +13,20 @@ def check_label(workloads: Workloads) -> None:
     """Raise a finding for each way in which the workers differ from the case's axis values."""
     server = workloads.server
     _ = workloads.single_answers  # a graph is only proven by a decode step that replays it
-    workers = server.read_evidence()
-    mismatches = [
-        *layout_mismatches(server.case, workers),
-        *server.engine.verify(server.case, workers),
-    ]
-    if mismatches:
-        raise Findings([f"The server is not what its label says: {mismatch}" for mismatch in mismatches])
+    findings = []
+    for name, case, workers in server.read_groups():
+        for mismatch in (*layout_mismatches(case, workers), *server.engine.verify(case, workers)):
+            findings.append(f"The {name} is not what its label says: {mismatch}")
+    if findings:
+        raise Findings(findings)
 
 
 def layout_mismatches(case: Case, workers: Sequence[Evidence]) -> Iterator[str]:
     """Yield each way in which the workers' ranks, experts or dtype differ from the case's."""
     parallel = case.parallel
-    expected = list(product(range(parallel.dp), range(parallel.pp), range(parallel.tp)))
+    expected = sorted(
+        parallel.pcp * list(product(range(parallel.dp), range(parallel.pp), range(parallel.tp)))
+    )
     seen = sorted((worker.dp_rank, worker.pp.rank, worker.tp.rank) for worker in workers)
     if seen != expected:
         yield f"expected {len(expected)} workers, but {len(seen)} reported, with (DP, PP, TP) ranks {seen}"
@@ -47,7 +48,7 @@ def _worker_mismatches(case: Case, worker: Evidence) -> Iterator[str]:
             yield f"expected a {kind} group of {size}, but it is in one of {group.size}"
     if worker.dtype != case.dtype:
         yield f"expected {case.dtype}, but it computes in {worker.dtype}"
-    split = parallel.ep and parallel.dp * parallel.tp > 1
+    split = parallel.ep and parallel.dp * parallel.tp * parallel.pcp > 1
     if experts and (experts.local < experts.total) != split:
         held = f"{experts.local} of {experts.total} experts"
         yield f"expected EP {'on' if split else 'off'}, but it holds {held}"

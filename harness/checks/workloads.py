@@ -44,12 +44,12 @@ class Workloads:
         self.client = CompletionClient(server)
         self._known_tokens = tuple(known_tokens)
         dp = server.case.parallel.dp
-        self.pinned = dp > 1 and server.engine.honours_rank_pin
+        self.pinned = dp > 1 and server.engine.honours_rank_pin and not server.case.proxy
         self.ranks: list[Rank] = [rank if self.pinned else None for rank in range(dp)]
 
     @cached_property
     def limits(self) -> Limits:
-        return (self.server.workers or self.server.read_evidence())[0].limits
+        return self.server.limits
 
     @cached_property
     def document(self) -> Tokens:

@@ -71,6 +71,7 @@ class Evidence(_Reported):
     ascend: AscendEvidence | None = None
     dp_rank: int
     rank: int
+    server: str = ""  # which one of a pair's
 
     @classmethod
     def parse(cls, report: Mapping[str, Any]) -> "Evidence":
@@ -87,7 +88,7 @@ class Evidence(_Reported):
 
     @property
     def name(self) -> str:
-        return worker_name({"dp_rank": self.dp_rank, "rank": self.rank})
+        return worker_name({"dp_rank": self.dp_rank, "rank": self.rank, "server": self.server})
 
     def as_dict(self) -> dict[str, Any]:
         """Return the report as the worker wrote it. Records and `server.evidence()` give this form."""
@@ -96,4 +97,5 @@ class Evidence(_Reported):
 
 def worker_name(result: Mapping[str, Any]) -> str:
     """Return the name, for messages, of the worker that gave one of `server.gather`'s results."""
-    return f"DP rank {result['dp_rank']}, worker {result['rank']}"
+    name = f"DP rank {result['dp_rank']}, worker {result['rank']}"
+    return f"{result['server']}, {name}" if result.get("server") else name

@@ -63,6 +63,7 @@ class PairPart:
     dp_rank: int | None  # set if each DP rank is a server
     dp_port: int
     kv_port: int  # the first of `kv_port_count` free ones
+    host: int = 0  # which of the case's hosts takes this server's requests
 
     def options(self, case: Case, context: "LaunchContext") -> dict[str, Any]:
         """Return this server's `vllm serve` options, which override all others."""
@@ -70,8 +71,6 @@ class PairPart:
             TRANSFER: {"kv_role": KV_ROLES[case.role], "engine_id": f"{context.served_name}-{self.name}"},
             "data-parallel-external-lb": None,  # a rank implies it, and older releases lack the option
         }
-        if context.node:
-            options["host"] = context.node.address  # the relay may be on another host
         if self.dp_rank is not None:
             options["data-parallel-rank"] = self.dp_rank
             options["data-parallel-address"] = context.node.leader if context.node else "127.0.0.1"
@@ -139,6 +138,11 @@ class LaunchContext:
     node: Node | None = None  # this host's part, when the case spans several
     part: PairPart | None = None  # set for a server of a pair
 
+    @property
+    def address(self) -> str:
+        """Return where the server takes requests: on loopback, unless its relay may be on another host."""
+        return self.node.address if self.part and self.node else "127.0.0.1"
+
     @classmethod
     def example(cls, case: Case) -> "LaunchContext":
         """Return a made-up context, for plans and for telling whether two launches are the same."""
@@ -171,7 +175,7 @@ def vllm_launch(
     states_dtype = "dtype" in case.serve or "dtype" in case.model.model_fields_set
     # An option that is None is left out.
     ours = {
-        "host": "127.0.0.1",
+        "host": context.address,
         "port": context.port,
         "served-model-name": context.served_name,
         "worker-extension-cls": "npu_matrix_engine.probe.Probe",

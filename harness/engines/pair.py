@@ -9,7 +9,7 @@ from harness.matrix.case import Case
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlacedServer:
     """One `vllm serve` of a pair that takes requests, and its place on the case's hosts and cards."""
 
     name: str  # "prefill", "decode", "decode-2" for a second decoder, "decode-dp1" for an external DP rank
@@ -19,7 +19,7 @@ class Placement:
     span: Span
 
 
-def place_servers(case: Case, cards_per_host: int) -> list[Placement]:
+def place_servers(case: Case, cards_per_host: int) -> list[PlacedServer]:
     """Return the servers of a pair, prefillers first."""
     placements = []
     copies = dict.fromkeys(case.roles, 0)
@@ -28,7 +28,7 @@ def place_servers(case: Case, cards_per_host: int) -> list[Placement]:
         name = role
         if case.parallel.copies(role) > 1:
             name = f"{role}-{copies[role]}"
-        whole = Placement(name, case.roles[role], instance, None, span)
+        whole = PlacedServer(name, case.roles[role], instance, None, span)
         if whole.case.has_external_dp:
             placements += _one_for_each_rank(whole)
         else:
@@ -36,7 +36,7 @@ def place_servers(case: Case, cards_per_host: int) -> list[Placement]:
     return placements
 
 
-def _one_for_each_rank(whole: Placement) -> list[Placement]:
+def _one_for_each_rank(whole: PlacedServer) -> list[PlacedServer]:
     parallel, span = whole.case.parallel, whole.span
     if parallel.cards_per_rank > span.cards:
         raise HarnessError(

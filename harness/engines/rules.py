@@ -39,7 +39,7 @@ class Rule:
     for each case, which is what keeps large matrices quick.
 
     A pair is excluded if either of its roles is. With ``scope`` "pair", only pairs are asked about.
-    With "case", a pair is asked about once, with its whole layout.
+    With "case", a pair is asked about once, with its whole layout and the decoder's settings.
     """
 
     reads: tuple[str | tuple[str, ...], ...]

@@ -10,7 +10,7 @@ from harness.engines.engine import Engine
 from harness.engines.rules import Kind, Rule
 from harness.errors import InputError
 from harness.matrix.case import DEFAULTS, Case, Layer, Matrix, Pattern, Value
-from harness.matrix.parallel import ROLES
+from harness.matrix.parallel import DECODE, ROLES
 from harness.matrix.settings import UNSET, merge_all
 from harness.planning.cover import MAX_TUPLES, Grid, Row, TooManyTuples, cover
 
@@ -309,6 +309,8 @@ def _excluded_by_rule(matrix: Matrix, grid: Grid, rule: Rule) -> Iterator[_Exclu
         values = {names[position]: matrix.axes[names[position]][index] for position, index in combination}
         for role in _roles_to_ask(rule, values):
             arguments = [_argument(matrix.layer, values, what, role) for what in rule.reads]
+            if role and rule.scope == "case" and "parallel" in rule.reads:
+                arguments[rule.reads.index("parallel")] = values["parallel"].parsed
             if exclusion := rule.check(*arguments):
                 key = exclusion.kind, exclusion.reason, tuple(exclusion.duplicate_of.items())
                 excluded[key] |= grid.where(combination)
@@ -317,10 +319,10 @@ def _excluded_by_rule(matrix: Matrix, grid: Grid, rule: Rule) -> Iterator[_Exclu
 
 
 def _roles_to_ask(rule: Rule, values: dict[str, Value]) -> Sequence[str]:
-    """Return the roles that a rule judges. The empty one stands for the whole case."""
+    """Return the roles that a rule judges. The empty one stands for a case of one server."""
     is_pair = "parallel" in values and values["parallel"].by_role
-    if is_pair and rule.scope != "case":
-        return ROLES
+    if is_pair:
+        return (DECODE,) if rule.scope == "case" else ROLES
     return () if rule.scope == "pair" else ("",)
 
 

@@ -13,7 +13,7 @@ from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
 from harness.engines.engine import Engine
-from harness.engines.launch import LaunchContext
+from harness.engines.pair import example_launches
 from harness.errors import HarnessError
 from harness.files import write_atomically
 from harness.matrix.case import Case
@@ -65,10 +65,13 @@ class OtherCaseReferences:
 
     def get(self, other: Case, weights: Path, start: Start) -> Reference:
         """Return the other case's figures. One that is at fault is not launched again in this run."""
-        launch = self._engine.launch(other, LaunchContext.example(other))
-        env = engine_environment(self._inherited, launch)
+        launches = example_launches(self._engine, other).values()
+        argv = [word for launch in launches for word in launch.argv]
+        env: dict[str, str] = {}
+        for launch in launches:
+            env |= engine_environment(self._inherited, launch)
         name = cache_name(
-            "case", weights, self._versions, self._engine.platform.chip, launch.argv, env, other.launcher
+            "case", weights, self._versions, self._engine.platform.chip, argv, env, other.launcher
         )
         failure = self._cache.run_folder / f"{name}.log"
         with self._cache.lock(name):
@@ -100,7 +103,7 @@ def _measure(start: Start) -> Reference:
         consistency.check_single_requests(workloads, oracle)
         consistency.check_load(workloads, oracle)
         consistency.check_long_prompts(workloads, oracle)
-        if server.case.parallel.dp > 1:
+        if server.case.parallel.dp > 1 and "rank_prompt_logprobs" in server.capabilities:
             consistency.check_ranks_agree(workloads, oracle)
         return measure_reference(workloads, f"the case {server.case.id}")
 
@@ -113,5 +116,4 @@ def _candidates(planner: Planner, case: Case) -> Iterator[Case | None]:
 
 
 def _launch(engine: Engine, case: Case) -> object:
-    launch = engine.launch(case, LaunchContext.example(case))
-    return launch.argv, dict(launch.env), case.launcher
+    return [(each.argv, dict(each.env)) for each in example_launches(engine, case).values()], case.launcher

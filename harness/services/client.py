@@ -1,4 +1,4 @@
-"""HTTP to a server on loopback."""
+"""HTTP to one server."""
 
 import contextlib
 import json
@@ -26,8 +26,8 @@ class Client:
     An error status raises `RequestFailed`. No answer raises `OSError`.
     """
 
-    def __init__(self, port: int, secrets: str = _URL_LOGINS) -> None:
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, port: int, secrets: str = _URL_LOGINS, host: str = "127.0.0.1") -> None:
+        self.url = f"http://{host}:{port}"
         self._secrets = secrets
         self._adapter = _Adapter()
         self._session = requests.Session()

@@ -7,8 +7,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness.cards.leases import Lease
+from harness.engines.launch import LaunchContext
 from harness.matrix.case import Case
 from harness.services.errors import ServerFault
+from harness.services.pair import Pair, Side
+from harness.services.pair_starter import server_sites, start_proxy, start_relay
+from harness.services.ports import PortBlocks
 from harness.services.server import Server
 from harness.services.starter import Service, Starter
 
@@ -29,7 +33,7 @@ class Deployment:
         self.lease = lease
         self.folder = folder
         self.servers: dict[str, Server] = {}  # those that are ready
-        self.services: dict[str, Service] = {}  # all, with a server's other hosts as "NAME/node-1" and so on
+        self.services: dict[str, Service] = {}  # all, with parts as "NAME/node-1" or "NAME/prefill"
 
     def start(self, name: str, starter: Starter, case: Case, first_card: int = 0) -> Server:
         """Return a server for `case` that has generated a token. If this raises, nothing of it is left."""
@@ -37,10 +41,8 @@ class Deployment:
         folder = self.folder if name == MAIN else self.folder / name
         logger.debug("%s: starting %s (%s) on cards %s", self.case.id, name, case.id, cards)
         try:
-            server = starter.spawn(case, starter.site(case, cards, self.progress), self.lease.fds, folder)
-            self.services[name] = server
-            for host, service in starter.spawn_other_hosts(server).items():
-                self.services[f"{name}/{host}"] = service
+            spawn = self._spawn_pair if case.roles else self._spawn
+            server = spawn(name, starter, case, starter.site(case, cards, self.progress), folder)
             server.wait_until_ready(self.progress)
         except BaseException as error:
             logger.debug("%s: %s did not start: %s", self.case.id, name, error)
@@ -50,11 +52,30 @@ class Deployment:
         self.servers[name] = server
         return server
 
+    def _spawn(self, name: str, starter: Starter, case: Case, site: LaunchContext, folder: Path) -> Server:
+        server = self.services[name] = starter.spawn(case, site, self.lease.fds, folder)
+        for host, service in starter.spawn_other_hosts(server).items():
+            self.services[f"{name}/{host}"] = service
+        return server
+
+    def _spawn_pair(self, name: str, starter: Starter, case: Case, site: LaunchContext, folder: Path) -> Pair:
+        ports = self.services[f"{name}/ports"] = PortBlocks()
+        sides = []
+        for placed, own in server_sites(starter, case, site, ports):
+            server = self._spawn(f"{name}/{placed.name}", starter, placed.case, own, folder / placed.name)
+            sides.append(Side(placed, server))
+        proxy = None
+        if case.proxy:
+            proxy = start_proxy(starter, case, site, sides, ports, folder)
+            self.services[f"{name}/proxy"] = proxy[0]
+        pair = self.services[name] = start_relay(starter, case, site, sides, proxy, folder)
+        return pair
+
     def stop(self, only: str | None = None) -> None:
-        """Stop one server with its other hosts, or else every service. One failure hinders no other."""
+        """Stop one server with its parts, or else every service. One failure hinders no other."""
         with ExitStack() as stops:
-            # The stack runs them in their order of starting: a server would blame a host that ended first.
-            for name in reversed(list(self.services)):
+            # The stack runs each whole before its parts: it would blame a part that ended first.
+            for name in reversed(sorted(self.services, key=lambda name: name.count("/"))):  # noqa: C413
                 if only in (None, name.partition("/")[0]):
                     logger.debug("%s: stopping %s", self.case.id, name)
                     self.servers.pop(name, None)

@@ -23,6 +23,7 @@ CAPABILITIES = (
     "logprobs",
     "metrics",
     "prompt_logprobs",
+    "rank_prompt_logprobs",
     "sleep",
     "speculation",
     "streaming",
@@ -42,7 +43,9 @@ def missing_capabilities(case: Case) -> dict[str, str]:
         missing["sleep"] = "the case has no sleep level"
     if not any(option.startswith("spec") and value for option, value in case.serve.items()):
         missing["speculation"] = "the case has no `speculative-config`"
-    if _splits_lm_head(case):
+    if case.roles:
+        missing["rank_prompt_logprobs"] = "a prefiller gives them, whichever DP rank of the decoder is asked"
+    if _splits_lm_head(case.roles.get("prefill", case)):
         missing["prompt_logprobs"] = "vllm-ascend gives none with `lmhead_tensor_parallel_size`"
     if reason := _why_no_logprobs(case):
         missing["logprobs"] = missing["prompt_logprobs"] = reason

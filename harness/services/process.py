@@ -51,6 +51,18 @@ class ServerProcess:
             if self.fault:
                 raise self.fault.with_traceback(None)
 
+    def processes(self) -> list[psutil.Process]:
+        return self.tree.processes()
+
+    def save_stacks(self) -> list[str]:
+        """Write each process's Python stacks beside the log, and return the lines that say where."""
+        with contextlib.suppress(OSError):  # the disk may be full, or the log gone
+            if stacks := collect_stacks(self.tree.processes(), self.log):
+                path = self.log.with_name("stacks.txt")
+                write_atomically(path, stacks)
+                return [f"Stacks: {path}"]
+        return []
+
     def find_cause(self, ending: Ending) -> Cause | None:
         """Return the cause, or None if the log cannot be read."""
         try:
@@ -94,11 +106,8 @@ class ServerProcess:
             lines = [f"The server {ending.what}."]
         cause = self.find_cause(ending)
         lines += describe(cause)
-        with contextlib.suppress(OSError):  # the disk may be full, or the log gone
-            if ending.frozen and (stacks := collect_stacks(self.tree.processes(), self.log)):
-                path = self.log.with_name("stacks.txt")
-                write_atomically(path, stacks)
-                lines.append(f"Stacks: {path}")
+        if ending.frozen:
+            lines += self.save_stacks()
         lines.append(f"Log: {self.log}")
         return ServerFault(printable(hide(self.tree.spec.secrets, "\n".join(lines))), cause)
 

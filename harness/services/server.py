@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from operator import itemgetter
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from harness.diagnose.triage import triage_answer
 from harness.engines.engine import Engine
-from harness.engines.evidence import Evidence
+from harness.engines.evidence import Evidence, Limits, worker_name
 from harness.engines.launch import LaunchContext
 from harness.errors import HarnessError
 from harness.matrix.case import Case
@@ -20,7 +21,7 @@ from harness.services.endpoint import CAPABILITIES, Endpoint, missing_capabiliti
 from harness.services.errors import RequestFailed, ServerFault
 from harness.services.process import ServerProcess
 from harness.services.tree import ProcessTree
-from harness.services.watchdog import LOADING_FACTOR, LONGEST_SECONDS, PEEK_SECONDS, Watcher
+from harness.services.watchdog import LOADING_FACTOR, LONGEST_SECONDS, PEEK_SECONDS, LogTail, Watcher
 from harness.terminal import Progress, printable
 
 _REPORT_SECONDS = 10.0
@@ -33,8 +34,8 @@ class Server(Endpoint):
     def __init__(
         self, case: Case, engine: Engine, site: LaunchContext, tree: ProcessTree, stall: float
     ) -> None:
-        client = Client(site.port, tree.spec.secrets)
-        process = ServerProcess(tree, client.hang_up)
+        client = Client(site.port, tree.spec.secrets, site.address)
+        process = self._new_process(tree, client.hang_up)
         super().__init__(client, process, Watcher(process, client, stall))
         self.case = case
         self.engine = engine
@@ -59,6 +60,32 @@ class Server(Endpoint):
     def ending(self) -> Ending | None:
         return self._process.ending
 
+    @property
+    def process(self) -> ServerProcess:
+        return self._process
+
+    @property
+    def tail(self) -> LogTail:
+        return self._watcher.tail
+
+    @property
+    def parts(self) -> Mapping[str, "Server"]:
+        """Return each `vllm serve` behind this endpoint by name: a pair's servers, or else this one."""
+        return {"main": self}
+
+    @property
+    def routes(self) -> dict[str, dict[str, Any]]:
+        """Return request options that choose a pair's prefiller and decoder. One server has none."""
+        return {}
+
+    @property
+    def limits(self) -> Limits:
+        """Return the sizes that requests must fit."""
+        return (self.workers or self.read_evidence())[0].limits
+
+    def is_healthy(self) -> bool:
+        return self._client.peek("/health", PEEK_SECONDS) is not None
+
     def rpc(self, method: str, *args: str) -> list[Any]:
         """Call a method of every worker. vLLM hands back the results of DP rank 0's workers only."""
         answer = self.post("/collective_rpc", {"method": method, "args": args})
@@ -68,23 +95,31 @@ class Server(Endpoint):
         """Call a method of every worker on every DP rank. Each result gains "dp_rank" and "rank"."""
         call = uuid.uuid4().hex
         self.rpc("npu_matrix_gather", call, method, *args)
+        part, workers = self.site.part, self.case.cards
+        if part and part.dp_rank is not None:
+            workers = self.case.parallel.cards_per_rank
         deadline = time.monotonic() + _GATHER_SECONDS
-        while len(files := list(self.site.scratch.glob(f"evidence/{call}-*.json"))) < self.case.cards:
+        while len(files := list(self.site.scratch.glob(f"evidence/{call}-*.json"))) < workers:
             if time.monotonic() > deadline:
                 break  # a missing worker is for the caller to judge
             time.sleep(0.05)
         self.raise_if_gone()
         answers = sorted((json.loads(file.read_bytes()) for file in files), key=itemgetter("dp_rank", "rank"))
         for answer in answers:
+            if part:
+                answer["server"] = part.name
             if "raised" in answer:
-                who = f"DP rank {answer['dp_rank']}, worker {answer['rank']}"
-                raise HarnessError(f"{method} failed on {who}:\n{answer['raised']}")
+                raise HarnessError(f"{method} failed on {worker_name(answer)}:\n{answer['raised']}")
         return answers
 
     def read_evidence(self) -> list[Evidence]:
         """Return a fresh report from each worker, and keep them as `workers`."""
         self.workers = [Evidence.parse(report) for report in self.gather("npu_matrix_report")]
         return self.workers
+
+    def read_groups(self) -> list[tuple[str, Case, list[Evidence]]]:
+        """Return fresh reports for each prefiller and decoder, with its name and case. Else all as one."""
+        return [("server", self.case, self.read_evidence())]
 
     def evidence(self) -> list[dict[str, Any]]:
         """Return a fresh report from each worker, as the record shows it."""
@@ -94,13 +129,7 @@ class Server(Endpoint):
         """Wait for a token generated under this launch's own model name, which no other server knows."""
         with self.watched(LOADING_FACTOR):
             self._wait_for_health(progress)
-            try:
-                answer = self.post("/v1/completions", {"model": self.name, "prompt": "Hi", "max_tokens": 1})
-            except RequestFailed as refusal:
-                what = f"failed its first request: {refusal}"
-                raise self.fail(Ending(what, reported=triage_answer(refusal.body))) from None
-            if not answer["usage"]["completion_tokens"]:
-                raise self.fail(Ending("generated no token for its first request"))
+            self._send_first_requests()
         self.raise_if_gone()
         self._process.mark_ready()
 
@@ -119,9 +148,27 @@ class Server(Endpoint):
         """Return once nothing of the server is left."""
         self._process.stop()
 
+    def _new_process(self, tree: ProcessTree, hang_up: Callable[[], None]) -> ServerProcess:
+        return ServerProcess(tree, hang_up)
+
+    def _send_first_requests(self) -> None:
+        self._require_token({"prompt": "Hi", "max_tokens": 1})
+
+    def _require_token(self, request: dict[str, Any]) -> None:
+        try:
+            answer = self.post("/v1/completions", {"model": self.name, **request})
+        except RequestFailed as refusal:
+            what = f"failed its first request: {refusal}"
+            raise self.fail(Ending(what, reported=triage_answer(refusal.body))) from None
+        if not answer["usage"]["completion_tokens"]:
+            raise self.fail(Ending("generated no token for its first request"))
+
+    def _last_words(self) -> str:
+        return self.tail.last_line or "importing the engine"
+
     def _wait_for_health(self, progress: Progress) -> None:
         began = reported = time.monotonic()
-        while self._client.peek("/health", PEEK_SECONDS) is None:
+        while not self.is_healthy():
             self.tree.ended.wait(0.05)
             now = time.monotonic()
             if now > began + LONGEST_SECONDS:
@@ -129,5 +176,4 @@ class Server(Endpoint):
             self.raise_if_gone()
             if now > reported + _REPORT_SECONDS:
                 reported = now
-                said = printable(self._watcher.tail.last_line[:160])
-                progress(f"starting for {now - began:.0f} s: {said or 'importing the engine'}")
+                progress(f"starting for {now - began:.0f} s: {printable(self._last_words()[:160])}")

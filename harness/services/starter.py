@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Protocol
 
 from harness.engines.engine import Engine
-from harness.engines.launch import Launch, LaunchContext
+from harness.engines.launch import Launch, LaunchContext, Node, Span
 from harness.errors import HarnessError
 from harness.files import ENGINE_PATH, write_atomically
 from harness.matrix.case import Case
 from harness.secrets import redact, redact_argv, scrub_nested
+from harness.services.ports import reserve
 from harness.services.server import Server
 from harness.services.tree import ProcessSpec, ProcessTree, new_supervisor
 from harness.services.warm import WarmInterpreters
@@ -77,22 +78,23 @@ class Starter:
     """Starts one engine's servers for `Deployment`. Those with the same ``run`` share warm interpreters."""
 
     hosts = 1  # that share a case's cards
+    address = "127.0.0.1"  # of this host, as the others reach it
 
     def __init__(self, engine: Engine, run: str = "") -> None:
-        self._engine = engine
+        self.engine = engine
         self._inherited = dict(os.environ)  # before a library that a check imports can add to it
         self._warm = WarmInterpreters(run or uuid.uuid4().hex)
-        self._stall = stall_seconds(engine.platform.stall_seconds)
+        self.stall = stall_seconds(engine.platform.stall_seconds)
         self._ports: list[socket.socket] = []
 
     def warm_up(self, case: Case) -> None:
         """Has the engine imported in the background, if the case can start warm. Returns at once."""
-        if self._engine.warm_start:
-            launch = self._engine.launch(case, LaunchContext.example(case))
-            self._warm.hold(self._engine.python, self._warm_environment(launch))
+        if self.engine.warm_start:
+            launch = self.engine.launch(case, LaunchContext.example(case))
+            self._warm.hold(self.engine.python, self._warm_environment(launch))
 
     def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> LaunchContext:
-        model_path = self._engine.fetch_model(case, progress)
+        model_path = self.engine.fetch_model(case, progress)
         name = f"npu-matrix-{uuid.uuid4().hex[:12]}"
         return LaunchContext(
             cards, self._reserve_port(), name, str(model_path.absolute()), _temporary_folder() / name
@@ -100,21 +102,41 @@ class Starter:
 
     def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
         """A server that may not be ready yet, and that the caller must stop."""
-        launch = self._engine.launch(case, site)
+        launch = self.engine.launch(case, site)
         env = engine_environment(self._inherited, launch)
         spec = ProcessSpec(
-            command=command_of(self._engine, case, launch),
+            command=command_of(self.engine, case, launch),
             env={**scratch_variables(site.scratch), **env},
             log=str(folder.absolute() / "server.log"),
             scratch=str(site.scratch),
-            grace=self._engine.platform.stop_grace_seconds,
+            grace=self.engine.platform.stop_grace_seconds,
         )
         self._write_files(spec, launch)
-        return Server(case, self._engine, site, self._run(spec, launch, lease_fds), self._stall)
+        return Server(case, self.engine, site, self._run(spec, launch, lease_fds), self.stall)
 
     def spawn_other_hosts(self, server: Server) -> Mapping[str, Service]:
         """Start the rest of a server that spans hosts, and return those parts by name."""
         return {}
+
+    def node(self, span: Span, leading_host: int, ports: tuple[int, int]) -> Node:
+        """Return the network settings of one server of a pair that spans hosts."""
+        raise HarnessError("This pair needs more cards than one host has. Run it with `npu-matrix nodes`.")
+
+    def run_python(self, case: Case, arguments: Sequence[str], scratch: Path, folder: Path) -> ProcessTree:
+        """Run a program that needs no card, such as a proxy, under the engine's interpreter."""
+        example = self.engine.launch(case, LaunchContext.example(case))
+        # It talks only to the case's own servers, which a proxy of the host could not reach.
+        env = {**case.env, "ASCEND_RT_VISIBLE_DEVICES": "", "NO_PROXY": "*", "no_proxy": "*"}
+        launch = Launch(("python", *arguments), env, example.unset)
+        spec = ProcessSpec(
+            command=[str(self.engine.python), *arguments],
+            env={**scratch_variables(scratch), **engine_environment(self._inherited, launch)},
+            log=str(folder.absolute() / "server.log"),
+            scratch=str(scratch),
+            grace=0,
+        )
+        self._write_files(spec, launch)
+        return ProcessTree(new_supervisor(), spec, ())
 
     def close(self) -> None:
         self._warm.close()
@@ -122,10 +144,7 @@ class Starter:
             self._ports.pop().close()
 
     def _reserve_port(self) -> int:
-        """The kernel gives a held port to nobody who asks for a free one, yet vLLM can bind it."""
-        reservation = socket.socket()
-        reservation.bind(("127.0.0.1", 0))
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation = reserve()
         self._ports.append(reservation)
         if len(self._ports) > _MOST_RESERVED:
             self._ports.pop(0).close()
@@ -136,9 +155,9 @@ class Starter:
         return {name: value for name, value in env.items() if name not in launch.read_late}
 
     def _run(self, spec: ProcessSpec, launch: Launch, lease_fds: Sequence[int]) -> ProcessTree:
-        if self._engine.warm_start:
+        if self.engine.warm_start:
             env = self._warm_environment(launch)
-            tree = ProcessTree(self._warm.new_supervisor(self._engine.python, env), spec, lease_fds)
+            tree = ProcessTree(self._warm.new_supervisor(self.engine.python, env), spec, lease_fds)
             if tree.pid is not None:
                 return tree
             # A cold start will fail likewise, and leave the reason in the case's log.
@@ -158,14 +177,18 @@ class Starter:
             "overridden": redact({name: self._inherited[name] for name in replaced}),
         }
         logger.debug("command: %s", record["command"])
-        text = json.dumps(scrub_nested(record, spec.env), indent=1)
-        try:
-            write_atomically(log.with_name("command.json"), text)
-            if log.exists():  # the case's earlier server, whose fault may be why there is another
-                log.rename(log.with_name(f"server.{len(list(log.parent.glob('server*.log')))}.log"))
-            log.touch()
-        except OSError as error:
-            raise HarnessError(f"Cannot write the server's log in {log.parent}: {error.strerror}.") from None
+        begin_log(log, json.dumps(scrub_nested(record, spec.env), indent=1))
+
+
+def begin_log(log: Path, command: str) -> None:
+    """Make an empty log, with the server's command beside it."""
+    try:
+        write_atomically(log.with_name("command.json"), command)
+        if log.exists():  # the case's earlier server, whose fault may be why there is another
+            log.rename(log.with_name(f"server.{len(list(log.parent.glob('server*.log')))}.log"))
+        log.touch()
+    except OSError as error:
+        raise HarnessError(f"Cannot write the server's log in {log.parent}: {error.strerror}.") from None
 
 
 def _temporary_folder() -> Path:

@@ -27,8 +27,10 @@ PEEK_SECONDS = 2.0
 _LOOK_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 2.0  # for a dead engine's traceback to reach the log
 
-# vLLM's own, and the external launcher's.
-_WORK_COUNTS = re.compile(r"^(?:vllm:prompt_tokens|vllm:generation_tokens|npu_matrix:steps)_total\b.*$", re.M)
+# vLLM's own, a pair's prefillers', and the external launcher's.
+_WORK_COUNTS = re.compile(
+    r"^(?:(?:prefill_)?vllm:prompt_tokens|vllm:generation_tokens|npu_matrix:steps)_total\b.*$", re.M
+)
 
 _LINE_BYTES = 1 << 16
 # What vLLM writes at intervals while a worker does not answer.
@@ -104,6 +106,7 @@ class Watcher:
     def __init__(self, process: ServerProcess, client: Client, stall: float) -> None:
         self.stall = stall
         self.tail = LogTail(process.log)
+        self.tails = [self.tail]  # the logs that show progress during a start
         self._process = process
         self._client = client
         self._watchdog = Watchdog()
@@ -141,14 +144,14 @@ class Watcher:
         limit = factor * self.stall
         if signs == ():  # with its statistics turned off, a long answer looks just like a freeze
             limit = LONGEST_SECONDS
-        processes = self._process.tree.processes()
+        processes = self._process.processes()
         if verdict := self._watchdog.verdict(signs, processes, limit):
             stopped = any(is_stopped(process) for process in processes)
             self._process.fail(Ending(verdict, frozen=True, from_outside=stopped))
 
     def _signs_of_life(self) -> Hashable:
         if self._process.served_from is None:
-            return self.tail.lines_of_progress
+            return sum(tail.lines_of_progress for tail in self.tails)
         # Not the log: a frozen server goes on writing statistics to it.
         metrics = self._client.peek("/metrics", PEEK_SECONDS)
         if metrics is None:

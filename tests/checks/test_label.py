@@ -55,8 +55,9 @@ def test_other_workers_are_named(layout, reports, words):
 
 def test_each_mismatch_is_a_finding_of_its_own():
     server = SimpleNamespace(
-        case=SimpleNamespace(parallel=Parallel(), dtype="float16"),
-        read_evidence=lambda: workers(1, 1),
+        read_groups=lambda: [
+            ("server", SimpleNamespace(parallel=Parallel(), dtype="float16"), workers(1, 1))
+        ],
         engine=SimpleNamespace(verify=lambda case, workers: ["it replayed none", "found ND"]),
     )
     with pytest.raises(Findings) as raised:

@@ -5,7 +5,7 @@ import pytest
 
 from harness.engines.ascend.release import Release, named_release
 from harness.engines.detect import open_engine
-from harness.engines.launch import LaunchContext
+from harness.engines.pair import example_launches
 from harness.files import SHIPPED
 from harness.matrix.loading import load_matrices
 from harness.matrix.settings import SOCS
@@ -32,7 +32,8 @@ class Published:
         for engine in map(self.engine, socs):
             planner = Planner(shipped_matrices(), engine, None)
             for case in planner.plan("pr").cases + planner.plan("nightly").cases:
-                yield case, engine.launch(case, LaunchContext.example(case))
+                for name, launch in example_launches(engine, case).items():
+                    yield case.roles.get(name.partition("-")[0], case), launch
 
     def text(self, files):
         """Of the files that match, under vllm/ or anywhere in the plugin's distribution."""

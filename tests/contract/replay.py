@@ -4,6 +4,7 @@ A script, since each release needs a process of its own. It reads the launches f
 and writes what the release made of each to the second.
 """
 
+import ast
 import importlib
 import json
 import os
@@ -59,7 +60,7 @@ def vllm_config_of(args):
         cache_config=part(config.CacheConfig, block_size=128),
         model_config=model,
         speculative_config=None,
-        kv_transfer_config=None,
+        kv_transfer_config=args.kv_transfer_config,
         lora_config=None,
     )
 
@@ -75,6 +76,34 @@ def converts(dtype, vllm_config):
         utils._ENABLE_NZ = None
         return bool(utils.is_enable_nz(weight.dtype, vllm_config))
     return bool(utils.is_enable_nz()) and dtype != "float32"  # ops/linear.py asks only for 16-bit weights
+
+
+def transfer(vllm_config):
+    """The role, and both roles' DP and TP sizes as the default connector reads them."""
+    import vllm_ascend
+    from vllm_ascend import utils
+
+    config = vllm_config.kv_transfer_config
+    if config is None:
+        return None
+    if hasattr(utils, "check_kv_extra_config"):
+        utils.check_kv_extra_config(vllm_config)
+    [file] = Path(vllm_ascend.__file__).parent.glob("distributed/**/mooncake_connector.py")
+    # Only this method of it can run without a device.
+    [method] = [
+        node
+        for node in ast.walk(ast.parse(file.read_text()))
+        if getattr(node, "name", "") == "_get_prefill_decode_size"
+    ]
+    scope = {"VllmConfig": None, "Any": None}
+    exec(ast.unparse(method), scope)
+    read = SimpleNamespace()
+    scope[method.name](read, vllm_config)
+    return {
+        "role": "prefill" if config.is_kv_producer else "decode",
+        "prefill": [read._prefill_dp_size, read._prefill_tp_size],
+        "decode": [read._decode_dp_size, read._decode_tp_size],
+    }
 
 
 def replay(parser, argv):
@@ -95,6 +124,7 @@ def replay(parser, argv):
             args.pipeline_parallel_size,
             args.enable_expert_parallel,
         ],
+        "transfer": transfer(vllm_config),
         "sleep": args.enable_sleep_mode,
         "graph_mode": "NONE" if args.enforce_eager or mode is None else mode.name,
         "ge": hasattr(config, "torchair_graph_config") and config.torchair_graph_config.enabled,

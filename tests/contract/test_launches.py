@@ -54,7 +54,9 @@ def test_the_release_reads_each_launch_as_its_label(published, tmp_path):
     assert "--tensor-paralel-size" in refused["refused"]
     for case, seen in zip(cases, answers, strict=True):
         nz = 1 if case.nz is None else case.nz
+        sizes = {role: [layout.dp, layout.tp] for role, layout in case.pair.parallel.roles.items()}
         assert seen == {
+            "transfer": {"role": case.role, **sizes} if case.role else None,
             "layout": [case.parallel.dp, case.parallel.tp, case.parallel.pp, case.parallel.ep],
             "sleep": bool(case.sleep),
             "graph_mode": CUDAGRAPH_MODES[case.graph],

@@ -10,6 +10,7 @@ import pytest
 from harness.cards.leases import Lease
 from harness.cli.main import main
 from harness.engines.cpu.engine import CpuEngine
+from harness.engines.launch import LaunchContext, Node
 from harness.errors import HarnessError
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
@@ -18,8 +19,8 @@ from harness.platforms.platform import Options
 from harness.services.deployment import MAIN, Deployment
 from harness.services.multinode import member as link
 from harness.services.multinode.follower import Follower
-from harness.services.multinode.leader import GroupStarter, RemoteNode
-from harness.services.multinode.member import Member, fingerprint
+from harness.services.multinode.leader import GroupStarter, RemoteNode, order_for
+from harness.services.multinode.member import Member
 
 NEVER_READY = "echo pid $$; exec sleep 60"
 
@@ -52,6 +53,11 @@ class Host:
     def lead(self):
         with closing(GroupStarter(self.planner.engine, self.member)) as starter:
             Deployment(self.case, Lease((0,), ()), Path.cwd()).start(MAIN, starter, self.case)
+
+    def order(self):
+        node = Node(2, 0, "127.0.0.2", (1, 2), "127.0.0.2", "lo")
+        site = LaunchContext((0,), 8000, "n", "model", Path("n"), node)
+        return order_for(self.case, self.planner.engine, site, first_card=0, rank=1)
 
     def follow(self):
         Follower(self.member, self.planner, print).follow(self.case, 1)
@@ -111,8 +117,8 @@ def test_a_follower_stops_its_engine_when_the_leader_goes(background, port):
         following = background(Host(port, 1).follow)
         with closing(link.Link(listener.accept()[0])) as ours:
             assert ours.receive() == {"rank": 1}
-            order = {"case": leader.case.id, "name": "n", "count": 2, "leader": "127.0.0.2", "ports": [1, 2]}
-            ours.send(start={**order, "fingerprint": fingerprint(leader.planner.engine, leader.case)})
+            ours.send(start=leader.order())
+            assert "--headless" in ours.receive()["command"]
             engine = int(ours.receive()["log"].split()[1])
     with pytest.raises(HarnessError, match="the leader closed its connection"):
         following.result()
@@ -148,10 +154,8 @@ def test_stopping_a_nodes_service_ends_its_engine_and_keeps_the_follower(backgro
         following = background(Host(port, 1).follow)
         with closing(link.Link(listener.accept()[0])) as ours:
             ours.receive()
-            order = {"case": leader.case.id, "name": "n", "count": 2, "leader": "127.0.0.2", "ports": [1, 2]}
-            order["fingerprint"] = fingerprint(leader.planner.engine, leader.case)
             for _ in range(2):
-                node = RemoteNode(ours, order)
+                node = RemoteNode(ours, leader.order())
                 while "log" not in ours.receive():
                     pass
                 node.stop()

@@ -9,7 +9,7 @@ from harness.cards.leases import Lease
 from harness.errors import HarnessError
 from harness.services.deployment import MAIN, Deployment
 
-CASE = SimpleNamespace(id="toy", cards=2)
+CASE = SimpleNamespace(id="toy", cards=2, roles={})
 
 
 class WideStarter:

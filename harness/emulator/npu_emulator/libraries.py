@@ -1,4 +1,4 @@
-"""The other compiled libraries that vllm-ascend imports: ACL, ATB, torchair and its own extension."""
+"""The other compiled libraries of vllm-ascend: ACL, ATB, torchair, Mooncake and its own extension."""
 
 import contextlib
 import importlib.util
@@ -12,6 +12,7 @@ import torch
 from npu_emulator import NotEmulated, collectives, do_nothing, graphs, memory, missing_kernel, no_triton, npu
 from npu_emulator.kernels import registry
 from npu_emulator.modules import provide
+from npu_emulator.transfer import TransferEngine
 
 
 def install() -> None:
@@ -21,6 +22,7 @@ def install() -> None:
     _install_torch_npu_parts()
     _install_extension()
     _install_torchair()
+    provide("mooncake.engine", TransferEngine=TransferEngine)
     _name_missing_operators()
     npu.on_set_device.append(registry.allow_kernels_in_graphs)  # not now: dynamo is slow to import
     if importlib.util.find_spec("triton"):

@@ -1,9 +1,12 @@
 """What one release, on one chip, cannot run as it is labelled."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from harness.engines.ascend.connector import connector_takes_layout
 from harness.engines.ascend.release import CUDAGRAPH_MODES, Release, release_data
 from harness.engines.ascend.verify import converts
+from harness.engines.launch import TRANSFER
 from harness.engines.rules import Exclusion, Kind, Rule
 from harness.matrix.case import effective_dtype
 from harness.matrix.models import Model
@@ -46,6 +49,7 @@ class AscendRules:
             Rule((("serve", "distributed-executor-backend"),), self._executor),
             Rule(("model", "nz", _DTYPE), self._nz),
             Rule(("sleep", "nz"), self._waking),
+            Rule(("parallel", ("serve", TRANSFER)), self._connector, "case"),
         ]
 
     def _prompt_logprobs(self) -> Exclusion | None:
@@ -147,6 +151,9 @@ class AscendRules:
             reason = f"NZ {nz} converts the same {'/'.join(dtypes)} weights as NZ {nz - 1}"
             return Exclusion(Kind.DUPLICATE, reason, {"nz": nz - 1})
         return None
+
+    def _connector(self, parallel: Parallel, config: dict[str, Any] | None) -> Exclusion | None:
+        return connector_takes_layout(parallel, config) if parallel.roles else None
 
     def _waking(self, sleep: int, nz: int | None) -> Exclusion | None:
         reason = "waking with NZ on is refused; one case for each model and NZ mode checks that"

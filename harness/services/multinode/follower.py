@@ -1,4 +1,4 @@
-"""A follower's side: it runs the headless engine of each launch, and passes on what that writes."""
+"""A follower's side: it runs its share of each launch, and passes on what that writes."""
 
 import tempfile
 import threading
@@ -9,11 +9,12 @@ from pathlib import Path
 from harness.cards.dispatcher import Dispatcher
 from harness.cards.leases import Lease
 from harness.cards.scheduler import job_for
+from harness.engines.launch import Node, PairPart
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.planning.planner import Planner
 from harness.services.errors import ServerFault
-from harness.services.multinode.member import Link, LinkLost, Member, Message, fingerprint
+from harness.services.multinode.member import Link, LinkLost, Member, Message, fingerprint, interface_of
 from harness.services.server import Server
 from harness.services.starter import Starter
 from harness.terminal import Progress
@@ -43,35 +44,41 @@ class Follower:
             link = held.enter_context(closing(Link(self._member.connect())))
             starter = held.enter_context(closing(Starter(self._engine)))
             folder = Path(held.enter_context(tempfile.TemporaryDirectory()))  # the leader keeps the log
-            engine = held.enter_context(ExitStack())
+            engines: dict[str, ExitStack] = {}  # by launch
             link.send(rank=self._member.rank)
             while "done" not in (message := _receive(link)):
-                engine.close()
-                if not (order := message.get("start")):  # so it was "stop"
+                if not (order := message.get("start")):
+                    engines.pop(message["stop"], ExitStack()).close()
                     continue
                 try:
-                    server = self._spawn(starter, order, lease, link.address, folder)
+                    server = self._spawn(starter, order, lease, link.address, folder / order["name"])
                 except HarnessError as error:
                     link.send(of=order["name"], ended=f"which could not start its engine: {error}")
                     raise
                 relay = threading.Thread(target=_relay, args=(server, link, order["name"]), daemon=True)
                 relay.start()
+                engine = engines[order["name"]] = held.enter_context(ExitStack())
                 engine.callback(relay.join)
                 engine.callback(server.stop)
 
     def _spawn(self, starter: Starter, order: Message, lease: Lease, address: str, folder: Path) -> Server:
         case = self._planner.case(order["case"])
+        case = case.roles.get(order["role"], case)
         for part, ours in fingerprint(self._engine, case).items():
             if order["fingerprint"].get(part) != ours:
                 raise HarnessError(
                     f"its {part} is {ours}, and the leader's is {order['fingerprint'].get(part)}"
                 )
-        share = case.cards // order["count"]
-        if share > len(lease.cards):
-            raise HarnessError(f"it needs {share} cards and has {len(lease.cards)}")
-        node = self._member.node(order["count"], order["leader"], tuple(order["ports"]), address)
-        site = replace(starter.site(case, lease.cards[:share], self._progress), node=node)
-        self._progress(f"node {node.rank} starts its part of {case.id}")
+        first, end = order["cards"]
+        if end > len(lease.cards):
+            raise HarnessError(f"it needs {end} cards and has {len(lease.cards)}")
+        site = replace(
+            starter.site(case, lease.cards[first:end], self._progress),
+            node=Node(**order["node"], address=address, interface=interface_of(address)),
+            part=order["part"] and PairPart(**order["part"]),
+            **order["site"],
+        )
+        self._progress(f"node {self._member.rank} starts its part of {case.id}")
         return starter.spawn(case, site, lease.fds, folder)
 
 
@@ -87,6 +94,7 @@ def _receive(link: Link) -> Message:
 
 def _relay(server: Server, link: Link, launch: str) -> None:
     """Sends the log and the workers' evidence to the leader as they appear, and at last why they ended."""
+    link.send(of=launch, command=server.log.with_name("command.json").read_text())
     sent: set[Path] = set()
     with server.log.open(errors="replace") as log:
         ended = False

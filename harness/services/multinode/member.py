@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import psutil
 
 from harness.engines.engine import Engine
-from harness.engines.launch import Node
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 
@@ -59,9 +58,6 @@ class Member:
             lambda: socket.create_connection((socket.gethostbyname(self.leader), self.port), 5)
         )
 
-    def node(self, count: int, leader: str, ports: tuple[int, int], address: str) -> Node:
-        return Node(count, self.rank, leader, ports, address, _interface_of(address))
-
     def _keep_trying(self, attempt: Callable[[], T]) -> T:
         """A pod's name enters DNS some time after the pod starts, and hosts start in any order."""
         deadline = time.monotonic() + self.wait_seconds
@@ -83,7 +79,7 @@ def fingerprint(engine: Engine, case: Case) -> dict[str, str]:
     return {**engine.describe(), "matrix": hashlib.sha256(settings.encode()).hexdigest()[:8]}
 
 
-def _interface_of(address: str) -> str:
+def interface_of(address: str) -> str:
     if ipaddress.ip_address(address).is_loopback:
         address = "127.0.0.1"  # the only one of them that is listed
     interfaces = psutil.net_if_addrs()
@@ -100,6 +96,7 @@ class Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(SILENCE_SECONDS)
         self.address: str = connection.getsockname()[0]
+        self.peer: str = connection.getpeername()[0]
         self._connection = connection
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()

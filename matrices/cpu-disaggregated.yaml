@@ -1,0 +1,22 @@
+# Disaggregated prefill on the CPU engine, where NIXL carries the KV over TCP.
+backend: cpu
+name: pd
+axes:
+  model: [tiny-qwen, tiny-qwen-moe, tiny-deepseek]
+  parallel: [p_tp1_d_tp1, p_tp2_d_tp1, p_tp1_d_tp2, p_tp1_d_dp2_ep, 2p_tp1_d_tp1]
+  graph: eager
+  decoder:
+    plain: {}
+    external_dp:
+      decode:
+        serve: {data-parallel-external-lb: true}
+    ngram:
+      serve:
+        speculative-config: {method: ngram, num_speculative_tokens: 3, prompt_lookup_max: 3, prompt_lookup_min: 1}
+cover: {pr: none, nightly: each, weekly: pairwise}
+exclude:
+  - decoder: external_dp
+    parallel: [p_tp1_d_tp1, p_tp2_d_tp1, p_tp1_d_tp2, 2p_tp1_d_tp1]
+    why: external DP needs a decoder with DP
+include:
+  - {model: tiny-qwen, parallel: p_tp1_d_tp1, decoder: plain}
