@@ -28,11 +28,14 @@ from harness.references.data import Reference
 from harness.references.language import check_language
 from harness.services.errors import EngineFailed, RequestFailed, ServerFault
 from harness.services.server import Server
+from harness.speed.against import BuildComparison
+from harness.speed.evaluator import SpeedEvaluator
 from harness.terminal import Progress
 
 __all__ = [  # noqa: RUF022
     # The types of fixtures, and of what they return.
     "AccuracyEvaluator",
+    "BuildComparison",
     "Case",
     "Choice",
     "Completion",
@@ -43,6 +46,7 @@ __all__ = [  # noqa: RUF022
     "Progress",
     "Reference",
     "Server",
+    "SpeedEvaluator",
     "Workloads",
     # How a check fails.
     "EngineFailed",

@@ -13,7 +13,8 @@ from harness.engines.engine import Engine
 from harness.files import nearby
 from harness.folders import own_folders
 from harness.matrix.case import Case
-from harness.planning.options import ENGINE_OPTIONS, OPTIONS, to_argv
+from harness.planning.options import ENGINE_OPTIONS, OPTIONS, SPEED_OPTIONS, to_argv
+from harness.speed.config import DEFAULT_SECONDS, DEFAULT_SLOWDOWN, SpeedConfig
 
 
 def new_run_folder() -> Path:
@@ -45,21 +46,38 @@ class RunConfig:
         words = [*self.command, "--case", case.id]
         if self.option.matrix:
             words.append(f"--matrix={nearby(case.matrix.path)}")
-        words += self._arguments(*ENGINE_OPTIONS, "--tier", "--baselines", "--cold", "--record")
+        words += self._arguments(
+            *ENGINE_OPTIONS, *SPEED_OPTIONS, "--tier", "--baselines", "--cold", "--record"
+        )
         return shlex.join(words)
 
     def accuracy(self, case: Case, engine: Engine) -> AccuracyConfig:
         """Return what the options mean for the case's tasks."""
-        accept = ["npu-matrix", "baseline", "accept", "results/latest", *self._arguments("--baselines")]
         return AccuracyConfig(
             run_folder=self.folder,
             baselines=self.option.baselines,
             chip=engine.platform.chip or engine.platform.name,
             recording=self.option.record,
             every_item=self.option.tier == "weekly",
-            how_to_record=f"  {self.reproduce(case)} --record\n  {shlex.join(accept)}",
+            how_to_record=self._how_to_record(case),
             versions=engine.describe(),
+            against_build=bool(self.option.against),
         )
+
+    def speed(self, case: Case, engine: Engine) -> SpeedConfig:
+        """Return what the options mean for the case's speed checks."""
+        return SpeedConfig(
+            slowdown=self.option.slowdown / 100 if self.option.slowdown else DEFAULT_SLOWDOWN,
+            seconds=self.option.speed_seconds or DEFAULT_SECONDS,
+            baselines=self.option.baselines,
+            chip=engine.platform.chip or engine.platform.name,
+            recording=self.option.record,
+            how_to_record=self._how_to_record(case),
+        )
+
+    def _how_to_record(self, case: Case) -> str:
+        accept = ["npu-matrix", "baseline", "accept", "results/latest", *self._arguments("--baselines")]
+        return f"  {self.reproduce(case)} --record\n  {shlex.join(accept)}"
 
     def _arguments(self, *names: str) -> list[str]:
         """Return those of the options that differ from their defaults, with short paths."""

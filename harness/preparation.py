@@ -2,17 +2,24 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
+from typing import get_args
 
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable, running_lm_eval
 from harness.accuracy.plan import plan_task, select_tasks
+from harness.cards.leases import HostLock
 from harness.config import RunConfig
 from harness.engines.engine import Engine
 from harness.errors import HarnessError
 from harness.lint.files import findings_by_case
 from harness.matrix.case import Case
 from harness.matrix.catalog import confirm_dtype
+from harness.references.choice import References
+from harness.selection import REFERENCE, SPEED_BASELINES, TASKS
+from harness.speed.baselines import Kind
+from harness.speed.evaluator import load_baseline
+from harness.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -20,22 +27,50 @@ logger = logging.getLogger(__name__)
 class Preparation(ExitStack):
     """Readies the engine, models and tasks of a run. Closing it ends lm-eval's process."""
 
-    def __init__(self, config: RunConfig, engine: Engine) -> None:
+    def __init__(self, config: RunConfig, engine: Engine, references: References, lock: HostLock) -> None:
         super().__init__()
         self._config = config
         self._engine = engine
+        self._references = references
+        self._lock = lock
         self._unavailable: dict[str, HarnessError] = {}  # by the model's source
         self._loaded_tasks: set[str] = set()
 
-    def check_engine(self) -> None:
+    def check_engines(self, other: Engine | None) -> None:
         """Raise HarnessError if no case could be judged here."""
         if sys.flags.optimize:
             raise HarnessError("Python runs with -O or PYTHONOPTIMIZE, which would turn every check off.")
+        self._lock.share("the run")
         self._engine.prepare(logger.info)
+        if other:
+            try:
+                other.prepare(logger.info)
+            except HarnessError as error:
+                raise HarnessError(f"--against {self._config.option.against}: {error}") from None
 
-    def lint(self, cases: Sequence[Case]) -> None:
-        """Find the settings of these cases that the engine does not read."""
-        self._findings = findings_by_case(self._engine, cases)
+    def prepare_cases(self, needs: Mapping[Case, Collection[str]]) -> dict[str, str]:
+        """Return, by case ID, why a case cannot run. Such a problem fails that case alone."""
+        self._findings = findings_by_case(self._engine, list(needs))
+        problems = {}
+        for case in needs:
+            self._lock.share(case.id)
+            try:
+                self._prepare(case, needs[case])
+            except HarnessError as error:
+                problems[case.id] = printable(str(error))
+            self._lock.release()  # so that another run's timed check gets its turn
+        return problems
+
+    def _prepare(self, case: Case, needs: Collection[str]) -> None:
+        self.require_live_settings(case)
+        self.fetch_model(case)
+        if TASKS in needs:
+            self.load_tasks(case)
+        if SPEED_BASELINES in needs:
+            for kind in get_args(Kind):
+                load_baseline(kind, case, self._config.speed(case, self._engine))
+        if REFERENCE in needs:
+            self._references.prepare(case)
 
     def require_live_settings(self, case: Case) -> None:
         """Raise HarnessError if `lint` found such a setting in this case."""

@@ -6,16 +6,14 @@ pytest selects the checks and calls them. `harness.plugin` calls these stages fr
 import logging
 import time
 from collections.abc import Collection
-from contextlib import ExitStack, closing
-from functools import cached_property, partial
+from contextlib import ExitStack
+from functools import partial
 
 from harness.accuracy.baselines import require_folder
-from harness.cards.dispatcher import Dispatcher
-from harness.cards.leases import Lease
-from harness.cards.scheduler import Grant, job_for
 from harness.config import RunConfig
 from harness.engines.engine import Engine
 from harness.errors import HarnessError
+from harness.leasing import Leasing
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.planner import Planner
@@ -25,12 +23,14 @@ from harness.results.attempt import Attempt, Failed, NotJudged, Problem, cleaner
 from harness.results.record import CaseFacts, case_folder
 from harness.results.recorder import Recorder, Update
 from harness.results.waivers import Waivers, read_waivers
-from harness.selection import REFERENCE, TASKS, Selection, plan_cases
+from harness.second_engine import SecondEngine
+from harness.selection import AGAINST, REFERENCE, TASKS, Selection, plan_cases
 from harness.services.deployment import MAIN, Deployment, retry_once
 from harness.services.errors import ServerFault
 from harness.services.server import Server
 from harness.services.starter import Starter
-from harness.terminal import printable
+from harness.speed.against import OtherBuild
+from harness.speed.builds import Builds
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,10 @@ class Runner:
         self.starter = starter
         self.selection = selection
         self.problems: dict[str, str] = {}  # by case ID: why it could not be prepared
-        self.grants: dict[str, Grant] = {}  # by case ID: what the controller has leased for this worker
         self.cleanup = ExitStack()
         self.cleanup.callback(starter.close)
+        self.leasing = self.cleanup.enter_context(Leasing(engine, config.option.cards, selection))
+        self.second: SecondEngine | None = None
 
     def plan(self, failed_last_time: Collection[str]) -> None:
         """Stage 1. Read the matrices, and choose the cases that this engine and host can run."""
@@ -58,36 +59,20 @@ class Runner:
         self.planned = plan_cases(self.planner, option, failed_last_time, self.selection)
         self.references = References(self.planner, option.baselines, self.config.folder, option.record)
         self.waivers = Waivers(read_waivers(), self.engine)
+        if option.against:
+            self.second = SecondEngine(self.config, self.engine, self.starter.hosts)
+            self.cleanup.callback(self.second.close)
 
     def prepare(self) -> Recorder:
         """Stage 2, in the controller. Do all that needs no card, and return the run's empty record."""
-        cases = list(self.selection.selected)
-        preparation = self.cleanup.enter_context(Preparation(self.config, self.engine))
-        preparation.check_engine()
-        self.starter.warm_up(cases[0])
-        preparation.lint(cases)
-        for case in cases:
-            try:
-                preparation.require_live_settings(case)
-                preparation.fetch_model(case)
-                if TASKS in self.selection.needs[case]:
-                    preparation.load_tasks(case)
-                if REFERENCE in self.selection.needs[case]:
-                    self.references.prepare(case)
-            except HarnessError as error:  # it fails this case alone
-                self.problems[case.id] = printable(str(error))
-        return Recorder(self.config, self.planner, self.planned, self.selection, self.waivers)
-
-    @cached_property
-    def dispatcher(self) -> Dispatcher:
-        dispatcher = Dispatcher(self.engine.platform, self.config.option.cards, logger.info)
-        return self.cleanup.enter_context(closing(dispatcher))
-
-    def lease(self, case: Case) -> Lease:
-        """Stage 3. Return the case's cards, once they are free."""
-        if case.id in self.grants:
-            return self.grants[case.id].join()
-        return self.dispatcher.wait_for(job_for(case, self.engine, self.dispatcher.capacity))
+        preparation = Preparation(self.config, self.engine, self.references, self.leasing.lock)
+        self.cleanup.enter_context(preparation).check_engines(self.second.engine if self.second else None)
+        self.starter.warm_up(next(iter(self.selection.selected)))
+        self.problems |= preparation.prepare_cases(self.selection.needs)
+        recorder = Recorder(self.config, self.planner, self.planned, self.selection, self.waivers)
+        if self.second:
+            self.second.describe(recorder.record)
+        return recorder
 
 
 class CaseRun:
@@ -99,6 +84,7 @@ class CaseRun:
         self.folder = case_folder(runner.config.folder, case.id)
         self.facts = CaseFacts()
         self.choice = Choice()
+        self.other: OtherBuild | None = None
         self._deployment: Deployment | None = None
         self._check = ""  # the one that is running
         self._lost: NotJudged | None = None  # set once the case has no usable server
@@ -107,6 +93,7 @@ class CaseRun:
         """Note which check runs. A rerun of the one that lost the server gets a new server."""
         logger.debug("%s: %s begins", self.case.id, check)
         self._check = check
+        self.runner.leasing.lock.release()  # between two checks, another case may be timed
         if self._lost and self._lost.check == check:
             self._lost = None
             self.stop_services()
@@ -119,27 +106,34 @@ class CaseRun:
             raise self._lost.with_traceback(None)
         try:
             deployment = self._deployment or self._deploy()
+            self.runner.leasing.lock.share(self.case.id)
             if MAIN not in deployment.servers:
                 self.facts.log = str(self.folder.relative_to(self.runner.config.folder) / "server.log")
-                start = partial(deployment.start, MAIN, self.runner.starter, self.case)
                 with self.facts.timing("launch"):
-                    retry_once(self.case, start, self._may_retry)
+                    retry_once(self.case, partial(self.builds.start, MAIN), self._may_retry)
         except BaseException as error:
             self._give_up(error, None)
             raise
         return deployment.servers[MAIN]
 
     def _deploy(self) -> Deployment:
-        if problem := self.runner.problems.get(self.case.id):
+        """Stage 3. Lease the cards, and first run on them what our server will be compared with."""
+        runner, case, second = self.runner, self.case, self.runner.second
+        if problem := runner.problems.get(case.id):
             raise HarnessError(problem)
         with self.facts.timing("waiting"):
-            lease = self.runner.lease(self.case)
-        self._deployment = Deployment(self.case, lease, self.folder)
-        self.facts.cards = list(lease.cards)
-        self.facts.started = time.time()
-        if REFERENCE in self.runner.selection.needs[self.case]:
+            self._deployment = Deployment(case, runner.leasing.lease(case), self.folder)
+            self.facts.cards = list(self._deployment.lease.cards)
+            self.facts.started = time.time()
+            runner.leasing.lock.share(case.id)
+        self.builds = Builds(self._deployment, runner.starter, runner.leasing.lock)
+        needs = runner.selection.needs[case]
+        if REFERENCE in needs:
             with self.facts.timing("reference"):
-                self.choice = self.runner.references.choose(self.case, self._deployment, self.runner.starter)
+                self.choice = runner.references.choose(case, self._deployment, runner.starter)
+        if second and needs & {AGAINST, TASKS}:
+            with self.facts.timing("against"):
+                self.other = second.measure(self.builds, needs)
         return self._deployment
 
     def _may_retry(self, fault: ServerFault) -> bool:
@@ -194,6 +188,7 @@ class CaseRun:
         try:
             self.stop_services()
         finally:
+            self.runner.leasing.lock.release()
             if deployment := self._deployment:
                 self._deployment, self.choice = None, Choice()
                 self.facts.ended = time.time()

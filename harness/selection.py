@@ -24,7 +24,10 @@ PACKAGED = SHIPPED / "suites"
 # Needs that the run prepares before it launches a case. The others are capabilities of the endpoint.
 REFERENCE = "reference"
 TASKS = "tasks"
-NEEDS = (*CAPABILITIES, REFERENCE, TASKS)
+AGAINST = "against"  # the other build of --against
+SPEED_BASELINES = "speed_baselines"  # whose place the other build takes
+TIMING = "timing"  # a device whose speed means something
+NEEDS = (*CAPABILITIES, REFERENCE, TASKS, AGAINST, SPEED_BASELINES, TIMING)
 
 _ARGUMENTS = ("when", "needs", "order", "may_damage")
 _OMISSIONS_SHOWN = 5
@@ -142,12 +145,18 @@ class Selection:
     left_out: dict[str, dict[str, str]] = field(default_factory=dict)  # by case ID: check -> what it lacks
     notices: list[str] = field(default_factory=list)  # for the record
     not_judged: list[str] = field(default_factory=list)  # likewise
+    against: bool = False  # the run compares two builds
+    emulated: bool = False
 
     def cases_for(self, name: str, check: Check, cases: Iterable[Case]) -> list[Case]:
         """Return the cases that the check runs on. Note those whose endpoint lacks what it needs."""
+        if (SPEED_BASELINES if self.against else AGAINST) in check.needs:
+            return []  # the check is for the other kind of run, so nothing is lacking
         suitable = []
         for case in filter(check.applies_to, cases):
             missing = missing_capabilities(case)
+            if self.emulated:
+                missing[TIMING] = "times on the emulated device say nothing of an NPU"
             reasons = [f"needs {need}: {missing[need]}" for need in sorted(check.needs & missing.keys())]
             if reasons:
                 self.left_out.setdefault(case.id, {})[name] = "; ".join(reasons)
@@ -185,6 +194,7 @@ def plan_cases(
     planner: Planner, option: argparse.Namespace, failed_last_time: Collection[str], selection: Selection
 ) -> Plan:
     """Return the tier's plan, with the cases that --lf or a node ID asks for and its cover lacks."""
+    selection.against, selection.emulated = bool(option.against), planner.engine.platform.emulated
     plan = planner.plan(option.tier, option.case)
     for node_id in getattr(option, "file_or_dir", ()):
         case = _case_in(node_id, planner)

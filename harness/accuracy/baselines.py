@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, FiniteFloat, PlainSerializer, PositiveInt, model_validator
 
 from harness.accuracy.gate import FEWEST_LOSSES, Gate
-from harness.documents import Schema, read_document, yaml_text
+from harness.documents import Document, Schema, read_document, yaml_text
 from harness.errors import HarnessError, InputError
 from harness.files import SHIPPED, write_atomically
 from harness.folders import own_folders
@@ -163,10 +163,11 @@ class Key(Schema):
             if values:
                 parts.append(hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8])
         name = "-".join([*parts, self.precision, self.chip])
-        return Path(_file_name(self.model), f"{_file_name(name)}.yaml")
+        return Path(file_name(self.model), f"{file_name(name)}.yaml")
 
 
-def _file_name(text: str) -> str:
+def file_name(text: str) -> str:
+    """Return the text with only such characters as are safe in a file's name."""
     return re.sub(r"^\.|[^\w.-]", "_", text)
 
 
@@ -198,13 +199,18 @@ class Baseline(Schema):
 
 def read_baseline(file: Path) -> Baseline:
     """Return the baseline in a file, or raise InputError."""
+    return read_versioned(file).parse(Baseline)
+
+
+def read_versioned(file: Path) -> Document:
+    """Return a baseline's file of any kind, or raise InputError if another release wrote its format."""
     document = read_document(file, _MAX_BYTES)
     if isinstance(document.data, dict):
         written = document.data.get("format")
         if written is not None and str(written) != str(FORMAT):
             cause = f"the baseline has format {written}, and this release reads format {FORMAT}."
             raise InputError(document.place("format"), cause, "format")
-    return document.parse(Baseline)
+    return document
 
 
 def find_baseline(key: Key, folder: Path) -> Path | None:
@@ -218,7 +224,7 @@ def find_baseline(key: Key, folder: Path) -> Path | None:
 def baselines_of_task(model: str, task_name: str, folder: Path) -> Iterator[Baseline]:
     """Yield the model's baselines for a task, with any settings and on any chip."""
     for root in (folder, PACKAGED):
-        for file in sorted((root / _file_name(model)).glob(f"{_file_name(task_name)}-*.yaml")):
+        for file in sorted((root / file_name(model)).glob(f"{file_name(task_name)}-*.yaml")):
             baseline = read_baseline(file)
             if baseline.key.task == task_name:
                 yield baseline

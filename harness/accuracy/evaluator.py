@@ -32,6 +32,8 @@ from harness.terminal import Progress
 _REPORT_SECONDS = 10
 _PROMPT_SHOWN = 200  # characters, from its end
 
+TaskMetrics = dict[Path, dict[str, Metric]]  # by the path of a task's key
+
 # What each server has answered, by baseline, kept from one of its checks to the next.
 _answered: WeakKeyDictionary[Server, dict[Path, list[Answer]]] = WeakKeyDictionary()
 
@@ -46,6 +48,7 @@ class AccuracyEvaluator:
         progress: Progress,
         scores: list[Score],
         not_judged: list[str],
+        other_build: Callable[[], TaskMetrics] = dict,
     ) -> None:
         self.config = config
         self.plans: list[TaskPlan] = []
@@ -53,6 +56,7 @@ class AccuracyEvaluator:
         self._progress = progress
         self._scores = scores
         self._not_judged = not_judged
+        self._other_build = other_build
         self._answered = _answered.setdefault(server, {})
         self._unavailable: list[tuple[str, str]] = []  # a task's name, and why it has no data
         runnable, self._skipped = select_tasks(server.case, config)
@@ -71,6 +75,10 @@ class AccuracyEvaluator:
         """Fail if a task scores worse than its baseline. While recording, measure the tasks instead."""
         self._note_tasks_left_out()
         self._judge_all(self._check_task, [why for _, why in self._unavailable])
+
+    def measure(self) -> TaskMetrics:
+        """Return every item's score, for a comparison with another server."""
+        return {plan.key.path: compute_metrics(plan, self._evaluate(plan)) for plan in self.plans}
 
     @contextmanager
     def assert_no_drop(self) -> Iterator[None]:
@@ -113,6 +121,13 @@ class AccuracyEvaluator:
         if self.config.recording:
             self._record(plan)
             return []
+        if self.config.against_build:
+            theirs = self._other_build().get(plan.key.path)
+            if theirs is None:
+                raise HarnessError(
+                    f"The other build was not scored on {plan.task.name}: its data did not load."
+                )
+            return self._compare(plan, theirs, "other build")
         if plan.baseline is None:
             return self._compare_with_published(plan)
         if self._tokenizer_fingerprint(plan) != plan.baseline.tokenizer:
@@ -145,6 +160,8 @@ class AccuracyEvaluator:
             self._note(plan.task.name, reason)
         if against == "baseline":
             notes = [f"Baseline: {plan.baseline_file}", f"All answers: {self._save(plan, answers, scores)}"]
+        elif against == "other build":
+            notes = [f"All answers: {self._save(plan, answers, scores)}"]
         else:
             notes = [f"All answers: {self._save(plan, answers, scores, '-woken')}"]
         findings = []

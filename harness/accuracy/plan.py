@@ -21,6 +21,7 @@ class AccuracyConfig:
     every_item: bool
     how_to_record: str
     versions: dict[str, str]
+    against_build: bool = False  # the other build's answers take the place of baselines
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class TaskPlan:
     key: Key
     lm_eval: LmEvalProxy
     info: TaskInfo
-    baseline: Baseline | None  # None while recording, or if only a published score is known
+    baseline: (
+        Baseline | None
+    )  # None while recording or comparing builds, or if only a published score is known
     baseline_file: Path | None
 
     @property
@@ -47,7 +50,7 @@ def select_tasks(case: Case, config: AccuracyConfig) -> tuple[list[Task], list[T
     runnable, skipped = [], []
     for index, task in enumerate(case.model.tasks):
         key = Key.of(case, task, config.chip)
-        if config.recording or task.published or find_baseline(key, config.baselines):
+        if config.recording or config.against_build or task.published or find_baseline(key, config.baselines):
             runnable.append(_with_absolute_folders(task, case.values["model"].layer_with("tasks"), index))
             continue
         other = _key_with_other_settings(case, key, config)
@@ -74,7 +77,7 @@ def plan_task(case: Case, task: Task, config: AccuracyConfig) -> TaskPlan:
     key = Key.of(case, task, config.chip)
     lm_eval = LmEvalProxy(config.run_folder, task)
     info = lm_eval.info()
-    if config.recording:
+    if config.recording or config.against_build:
         return TaskPlan(task, key, lm_eval, info, None, None)
     if file := find_baseline(key, config.baselines):
         baseline = read_baseline(file)

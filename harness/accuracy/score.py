@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from harness.matrix.tasks import DEFAULT_DROP
 
-Against = Literal["baseline", "published", "before sleep"]
+Against = Literal["baseline", "published", "before sleep", "other build"]
 
 
 class Score(BaseModel):

@@ -10,14 +10,11 @@ from collections.abc import Mapping
 import psutil
 
 from harness.cards.host import UNHEALTHY, Host, Obstacle
-from harness.cards.leases import Claim, Lease, LockFolder
+from harness.cards.leases import POLL_SECONDS, Claim, Lease, LockFolder, wait_seconds
 from harness.cards.packing import Group, Job, Placement, aligned_groups, next_start
 from harness.errors import HarnessError
 from harness.platforms.platform import Platform
 from harness.terminal import Progress
-
-POLL_SECONDS = 0.1
-DEFAULT_WAIT_SECONDS = 3600
 
 
 class Dispatcher:
@@ -29,7 +26,7 @@ class Dispatcher:
         self.host = Host(platform, self._locks)
         self.capacity = min(len(self.host.cards), limit or len(self.host.cards))
         self._progress = progress
-        self._timeout = _wait_timeout()
+        self._timeout = wait_seconds()
         self._run = f"{psutil.Process().username()}@{socket.gethostname()}, pid {os.getpid()}"
         self._leases: list[Lease] = []
         self.cards_of: dict[str, tuple[int, ...]] = {}  # by job name: its last lease
@@ -64,6 +61,10 @@ class Dispatcher:
         if isinstance(answer[1], HarnessError):
             raise answer[1]
         return answer[1]
+
+    def can_hold(self, width: int) -> bool:
+        """Return whether a job of this width would ever get cards."""
+        return self._unfit(Job("", width, 0)) is None
 
     def close(self) -> None:
         self._give_up_turn()
@@ -135,13 +136,6 @@ class Dispatcher:
             self._said = why
             self._progress(f"{job.name} waits for {_count(job)}: {why}")
         return None
-
-
-def _wait_timeout() -> int:
-    text = os.environ.get("NPU_MATRIX_WAIT", "").strip() or str(DEFAULT_WAIT_SECONDS)
-    if not text.isdecimal():
-        raise HarnessError(f"NPU_MATRIX_WAIT must be a whole number of seconds, not '{text}'.")
-    return int(text)
 
 
 def _count(job: Job) -> str:

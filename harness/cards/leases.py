@@ -2,6 +2,7 @@
 
 A card is leased while any process holds an flock on its file, so a lease dies with its last
 holder. A waiting run posts a reservation, which runs that began to wait later respect.
+Two more files keep timed checks apart from all other work.
 """
 
 import contextlib
@@ -10,18 +11,21 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.errors import HarnessError
 from harness.platforms.platform import Card
+from harness.terminal import Progress
 
 # Not under TMPDIR, which differs between users.
 DEFAULT_FOLDER = "/tmp/npu-matrix-locks"
 # A suspended run stops renewing its reservation, which must not hold up the others.
 RESERVATION_SECONDS = 30
+POLL_SECONDS = 0.1
+DEFAULT_WAIT_SECONDS = 3600
 
 
 class Claim(NamedTuple):
@@ -50,7 +54,7 @@ class LockFolder:
         self._reservation: tuple[Path, int] | None = None
 
     def holder(self, card: Card) -> Claim | None:
-        fd = self._open(f"{card.lock_name}.lock")
+        fd = self.open(f"{card.lock_name}.lock")
         try:
             return None if _try_lock(fd, fcntl.LOCK_EX) else _read(fd)
         finally:
@@ -73,7 +77,7 @@ class LockFolder:
         if not (self._reservation and self._reservation[0].exists()):
             self.withdraw()
             name = f"{since}-{uuid.uuid4().hex}.wait"
-            self._reservation = self.path / name, self._open(name)
+            self._reservation = self.path / name, self.open(name)
         _try_lock(self._reservation[1], fcntl.LOCK_SH)
         _write(self._reservation[1], claim)
 
@@ -101,13 +105,13 @@ class LockFolder:
         with contextlib.ExitStack() as undo:
             undo.callback(lease.release)
             for card in cards:
-                lease.fds += (self._open(f"{card.lock_name}.lock"),)
+                lease.fds += (self.open(f"{card.lock_name}.lock"),)
                 if not _try_lock(lease.fds[-1], mode):
                     return None
             undo.pop_all()
         return lease
 
-    def _open(self, name: str) -> int:
+    def open(self, name: str) -> int:
         """Whatever the umask, every user may use what this creates."""
         flags = os.O_RDWR | os.O_NOFOLLOW
         try:
@@ -125,6 +129,73 @@ class LockFolder:
                 f"Cannot lock cards: {error.filename}: {error.strerror}. "
                 "Set NPU_MATRIX_LOCKS to a folder that every run on this host can write."
             ) from None
+
+
+class HostLock:
+    """Lets a timed check have the host to itself. Each process of a run has one.
+
+    All work holds `work.lock` shared, and a timed check holds it alone. The timed check first takes
+    `timing.lock`, which stops new work from starting, so it waits only for the work that is under way.
+    """
+
+    def __init__(self, progress: Progress) -> None:
+        self._folder = LockFolder()
+        self._progress = progress
+        self._shared: int | None = None
+
+    def share(self, who: str) -> None:
+        """Wait until nothing is timed, and keep it so until `release`. Never wait for cards meanwhile."""
+        if self._shared is None:
+            timing = self._wait_for("timing.lock", fcntl.LOCK_SH, who)
+            try:
+                self._shared = self._wait_for("work.lock", fcntl.LOCK_SH, who)
+            finally:
+                os.close(timing)
+
+    def release(self) -> None:
+        if self._shared is not None:
+            os.close(self._shared)
+            self._shared = None
+
+    @contextlib.contextmanager
+    def alone(self, who: str) -> Iterator[None]:
+        """Wait until no other work is under way, and let none start inside this block. Then `share`."""
+        self.release()
+        with contextlib.ExitStack() as held:
+            timing = self._wait_for("timing.lock", fcntl.LOCK_EX, who)
+            held.callback(os.close, timing)
+            _write(timing, Claim(f"the timing of {who} (pid {os.getpid()})", time.time()))
+            held.callback(os.close, self._wait_for("work.lock", fcntl.LOCK_EX, who))
+            yield
+        self.share(who)
+
+    def _wait_for(self, name: str, mode: int, who: str) -> int:
+        """Return the locked file. The limit on waiting starts anew whenever another timed check begins."""
+        with contextlib.ExitStack() as undo:
+            fd = self._folder.open(name)
+            undo.callback(os.close, fd)
+            holder, deadline = None, 0.0
+            while not _try_lock(fd, mode):
+                time.sleep(POLL_SECONDS)
+                if (claim := _read(fd)) != holder:
+                    holder, deadline = claim, time.monotonic() + wait_seconds()
+                    what = claim.who if name == "timing.lock" else "other checks to end, before it is timed"
+                    self._progress(f"{who} waits for {what}")
+                elif time.monotonic() > deadline:
+                    raise HarnessError(
+                        f"{who} waited {wait_seconds()} s for {what}. "
+                        "NPU_MATRIX_WAIT sets how many seconds a run waits."
+                    )
+            undo.pop_all()
+        return fd
+
+
+def wait_seconds() -> int:
+    """Return how long a run waits for cards, or for its turn on the host."""
+    text = os.environ.get("NPU_MATRIX_WAIT", "").strip() or str(DEFAULT_WAIT_SECONDS)
+    if not text.isdecimal():
+        raise HarnessError(f"NPU_MATRIX_WAIT must be a whole number of seconds, not '{text}'.")
+    return int(text)
 
 
 def _try_lock(fd: int, mode: int) -> bool:

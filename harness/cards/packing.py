@@ -34,9 +34,18 @@ def aligned_groups(cards: Group, width: int) -> list[Group]:
     """
     if not width:
         return [()]
-    stride = 1 << (width - 1).bit_length()
+    stride = _stride(width)
     runs = [cards[start : start + width] for start in range(len(cards) - width + 1)]
     return [run for run in runs if run[0] % stride == 0 and run[-1] - run[0] < width] or runs[::stride]
+
+
+def width_of_two(width: int) -> int:
+    """Return the width of a group that begins with one aligned group of this width, and ends with another."""
+    return _stride(width) + width
+
+
+def _stride(width: int) -> int:
+    return 1 << (width - 1).bit_length()
 
 
 def next_start(

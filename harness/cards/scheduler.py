@@ -3,15 +3,15 @@
 import contextlib
 import ctypes
 import signal
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import psutil
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
-from harness.cards.dispatcher import POLL_SECONDS, Dispatcher
-from harness.cards.leases import Lease, LockFolder
+from harness.cards.dispatcher import Dispatcher
+from harness.cards.leases import POLL_SECONDS, Lease, LockFolder
 from harness.cards.packing import Job, best_order, most_at_once
 from harness.engines.engine import Engine
 from harness.errors import HarnessError
@@ -51,13 +51,16 @@ class Durations:
             return {}
 
 
-def job_for(case: Case, engine: Engine, capacity: int) -> Job:
+def job_for(case: Case, engine: Engine, capacity: int, width: int | None = None) -> Job:
     """Return this host's part of a case. Only a multi-node case is wider: its followers lease the rest."""
-    return Job(case.id, min(case.cards, capacity), Durations(engine).seconds(case))
+    return Job(case.id, min(width or case.cards, capacity), Durations(engine).seconds(case))
 
 
 def checks_by_job(
-    tests: Mapping[str, Case | None], unprepared: Collection[str], engine: Engine
+    tests: Mapping[str, Case | None],
+    unprepared: Collection[str],
+    engine: Engine,
+    width: Callable[[Case], int],
 ) -> dict[Job, list[str]]:
     """Group tests, given with their cases, into jobs. A case that could not be prepared takes no card."""
     durations = Durations(engine)
@@ -65,7 +68,7 @@ def checks_by_job(
     for test, case in tests.items():
         job = _NO_CARDS
         if case and case.id not in unprepared:
-            job = Job(case.id, case.cards, durations.seconds(case))
+            job = Job(case.id, width(case), durations.seconds(case))
         checks.setdefault(job, []).append(test)
     return checks
 

@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", choices=["accept"], help="write the baselines, showing old against new")
     parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a run made with --record")
     parser.add_argument(
-        "--allow-lower", action="store_true", help="accept lower scores, and references that differ"
+        "--allow-lower",
+        action="store_true",
+        help="accept lower scores and speeds, and references that differ",
     )
     declare(parser.add_argument, "--baselines")
 

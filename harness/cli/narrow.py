@@ -18,13 +18,13 @@ from harness.engines.detect import open_engine
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
-from harness.planning.options import ENGINE_OPTIONS, declare, engine_options, to_argv
+from harness.planning.options import ENGINE_OPTIONS, SPEED_OPTIONS, declare, engine_options, to_argv
 from harness.planning.planner import Planner
 from harness.results.record import CaseResult, load_run
 from harness.results.verdict import bad_checks, case_verdict
 from harness.terminal import printable
 
-_PASSED_ON = ("--matrix", *ENGINE_OPTIONS, "--tier", "--cold", "--cards", "--baselines")
+_PASSED_ON = ("--matrix", *ENGINE_OPTIONS, *SPEED_OPTIONS, "--tier", "--cold", "--cards", "--baselines")
 # For `git bisect run`, which takes pytest's 1 for "could not be judged" and its 2 to 5 as bad commits.
 _BISECT_CODES: dict[Answer, int] = {"passes": 0, "fails": 1, "unclear": 125}
 _ABORT = 128

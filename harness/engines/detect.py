@@ -1,5 +1,9 @@
 """Choose the platform and the engine of a run."""
 
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
 from harness.engines.ascend.engine import AscendEngine
 from harness.engines.ascend.installation import find_installation
 from harness.engines.cpu.engine import CpuEngine
@@ -39,6 +43,28 @@ def open_engine(options: Options, platform: Platform | None = None) -> Engine:
     """Return the engine that the options name. A run's second engine is given the first one's platform."""
     platform = platform or open_platform(options)
     return _ENGINES[type(platform)](options, platform)
+
+
+def open_other_engine(options: Options, against: str, platform: Platform) -> Engine:
+    """Return the build that --against names: an interpreter, or with --emulate what --release takes."""
+    python = shutil.which(against)
+    try:
+        if platform.emulated:
+            release = _checkout_behind(Path(python)) if python else against
+            return open_engine(replace(options, release=release), platform)
+        if not python:
+            raise HarnessError(
+                "not a program. Name the `python` of the environment that has the other build."
+            )
+        return open_engine(replace(options, engine_python=Path(python).absolute(), release=None), platform)
+    except HarnessError as error:
+        raise HarnessError(f"--against {against}: {error}") from None
+
+
+def _checkout_behind(python: Path) -> str:
+    if not (installation := find_installation(python)):
+        raise HarnessError("it has no vllm-ascend. With --emulate, name a checkout or a release.")
+    return str(installation.folders["vllm_ascend"].resolve())
 
 
 def diagnose(options: Options) -> Diagnosis:

@@ -33,6 +33,12 @@ class Benchmark(Schema):
     def request_count(self) -> int:
         return self.requests or _REQUESTS_PER_SLOT * self.concurrency
 
+    def same_work(self, other: "Benchmark") -> bool:
+        """Return whether the other benchmark sends the same requests."""
+        fields = {"input", "output", "concurrency", "prefix", "rate"}
+        same_count = self.request_count == other.request_count
+        return same_count and self.model_dump(include=fields) == other.model_dump(include=fields)
+
 
 def _distinct(benchmarks: list[Benchmark]) -> list[Benchmark]:
     names = set()

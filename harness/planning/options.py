@@ -22,6 +22,23 @@ def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def _build(text: str) -> str:
+    """Return a path that still holds in another folder, or else the word: a release, or a program on PATH."""
+    if not text.strip():  # as from a variable that is not set
+        raise argparse.ArgumentTypeError("expected an interpreter, not an empty word")
+    return str(_path(text)) if "/" in text or Path(text).exists() else text
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = 0
+    if not 0.5 <= percent <= 1000:  # 0.05 was probably meant as 5%
+        raise argparse.ArgumentTypeError(f"expected a percentage from 0.5 to 1000, such as 5, not '{text}'")
+    return percent
+
+
 OPTIONS: dict[str, dict[str, Any]] = {
     "--tier": {"type": str.lower, "choices": TIERS, "default": "pr", "help": "how densely to cover"},
     "--case": {"action": "append", "metavar": "ID", "help": "any valid point of a matrix; repeatable"},
@@ -38,6 +55,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--soc": {"type": str.lower, "choices": SOCS, "help": "the chip, if not detected"},
     "--cold": {"action": "store_true", "help": "start a plain `vllm serve`, not a fork of a warm one"},
     "--cards": {"type": _count, "metavar": "N", "help": "use at most N cards"},
+    "--against": {
+        "type": _build,
+        "metavar": "PYTHON",
+        "help": "compare with the build behind this interpreter; with --emulate, a checkout or release",
+    },
+    "--slowdown": {"type": _percent, "metavar": "PERCENT", "help": "that speed gates must see (default: 5)"},
+    "--speed-seconds": {
+        "type": _count,
+        "metavar": "N",
+        "help": "the most that --against times each case for (default: 240)",
+    },
     "--record": {"action": "store_true", "help": "score every item with no gate, to make baselines"},
     "--baselines": {
         "type": lambda text: _path(text or str(own_folders().baselines)),
@@ -53,6 +81,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 ENGINE_OPTIONS = ("--backend", "--emulate", "--engine-python", "--release", "--soc")
+SPEED_OPTIONS = ("--against", "--slowdown", "--speed-seconds")
 
 
 def declare(add_argument: Callable[..., object], *names: str) -> None:

@@ -10,6 +10,7 @@ from harness.accuracy.score import Score
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.engines.engine import Engine
+from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.planning.planner import Planner
 from harness.plugin.session import planned_runner
@@ -20,6 +21,8 @@ from harness.runner import CaseRun
 from harness.selection import REFERENCE, TASKS
 from harness.services.deployment import show_progress
 from harness.services.server import Server
+from harness.speed.against import BuildComparison
+from harness.speed.evaluator import SpeedEvaluator
 from harness.terminal import Progress
 
 # On each check's item.
@@ -96,7 +99,25 @@ def accuracy(
 ) -> AccuracyEvaluator:
     """An evaluator for the model's tasks on the case's server."""
     config = case_run.runner.config.accuracy(server.case, server.engine)
-    return AccuracyEvaluator(server, config, progress, scores, not_judged)
+    other_build = case_run.other.task_metrics if case_run.other else dict
+    return AccuracyEvaluator(server, config, progress, scores, not_judged, other_build)
+
+
+@pytest.fixture
+def speed(request: pytest.FixtureRequest, case_run: CaseRun, workloads: Workloads) -> SpeedEvaluator:
+    """An evaluator for the case's benchmarks and counters."""
+    config = case_run.runner.config.speed(case_run.case, case_run.runner.engine)
+    attempt = _attempt(request.node)
+    return SpeedEvaluator(case_run.builds, workloads, config, attempt.speed, attempt.not_judged)
+
+
+@pytest.fixture
+def against(request: pytest.FixtureRequest, case_run: CaseRun, workloads: Workloads) -> BuildComparison:
+    """Comparisons with the build that --against names."""
+    if not case_run.other:
+        raise HarnessError('The fixture `against` is for checks that are marked with needs="against".')
+    attempt = _attempt(request.node)
+    return BuildComparison(case_run.other, workloads, attempt.measured, attempt.speed, attempt.not_judged)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from _pytest.mark.expression import Expression
 from xdist.dsession import DSession, Interrupted
 from xdist.workermanage import WorkerController
 
-from harness.cards.dispatcher import POLL_SECONDS
+from harness.cards.leases import POLL_SECONDS
 from harness.cards.scheduler import FrozenWorkers, Grant, Scheduler, checks_by_job, end_with_controller
 from harness.plugin.session import RUNNER, SELECTION, case_of, is_controller, refusing, runs_tests
 
@@ -92,7 +92,8 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     runner = config.stash[RUNNER]
     with refusing("cannot run the cases"):
         tests = {item.nodeid: case_of(item) for item in session.items}
-        scheduler = Scheduler(runner.dispatcher, checks_by_job(tests, runner.problems, runner.engine))
+        jobs = checks_by_job(tests, runner.problems, runner.engine, runner.leasing.width)
+        scheduler = Scheduler(runner.leasing.dispatcher, jobs)
         workers = scheduler.useful_workers(len(option.tx) or runner.engine.platform.cases_at_once)
         if workers < 2:
             return None
@@ -136,7 +137,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> bool | None:
 def pytest_runtestloop_of_a_worker(session: pytest.Session) -> Generator[None, object, object]:
     def receive(fields: dict[str, Any] | None) -> None:  # in execnet's thread, before the checks arrive
         if fields:
-            session.config.stash[RUNNER].grants[fields["job"]] = Grant(**fields)
+            session.config.stash[RUNNER].leasing.grants[fields["job"]] = Grant(**fields)
         elif looping:  # the controller was interrupted, and execnet would let the case run on for 5 s
             os.kill(os.getpid(), signal.SIGTERM)
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-PATH_OPTIONS = ("--matrix", "--engine-python", "--release", "--baselines", "--results")
+PATH_OPTIONS = ("--matrix", "--engine-python", "--against", "--release", "--baselines", "--results")
 _NAMES_THE_PLUGIN = re.compile(rb"""["']harness\.plugin["']""")
 _HAS_OUR_TABLE = re.compile(rb"""\[\s*tool\s*\.\s*["']?npu[-_]matrix""")
 _OUR_OPTION = re.compile(r"--(backend|case|emulate|engine-python|matrix|tier)(=|$)")

@@ -43,7 +43,9 @@ class Terminal:
         # A copy, since pytest redirects 2 while a check runs.
         terminal = self._stack.enter_context(os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding))
         cases = len(self._recorder.record.cases)
-        view = LiveView(cases, runner.dispatcher.cards_of, self._recorder.folder / log.FILE_NAME, terminal)
+        view = LiveView(
+            cases, runner.leasing.dispatcher.cards_of, self._recorder.folder / log.FILE_NAME, terminal
+        )
         self._view = self._stack.enter_context(closing(view))
 
     @pytest.hookimpl(wrapper=True)

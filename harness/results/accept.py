@@ -9,6 +9,8 @@ from harness.errors import HarnessError
 from harness.references import recorded
 from harness.results.record import Run, case_folder
 from harness.results.verdict import require_fit_for_baseline
+from harness.speed.accept import speed_changes
+from harness.speed.baselines import SpeedBaseline, read_speed_baseline
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Proposal:
     """All that `baseline accept` would write, compared with what it would replace."""
 
     folder: Path  # of baselines
-    baselines: list[Baseline] = field(default_factory=list)
+    baselines: list[Baseline | SpeedBaseline] = field(default_factory=list)
     reference_cases: list[Path] = field(default_factory=list)  # folders of cases that recorded a reference
     lines: list[str] = field(default_factory=list)  # old against new, to show
     needs_consent: list[str] = field(default_factory=list)  # what gets lower, or differs
@@ -70,9 +72,25 @@ def propose(run: Run, run_folder: Path, baselines: Path) -> Proposal:
             proposal.lines.append(f"{change.description} (from {case.id})")
             if change.differs:
                 proposal.needs_consent.append(f"replace the reference of {case.id} with one that differs")
+    for case in run.cases:
+        files = {result.recorded for check in case.checks for result in check.speed}
+        for file in sorted(filter(None, files)):
+            _add_speed(proposal, read_speed_baseline(case_folder(run_folder, case.id) / file))
     if not proposal.baselines and not proposal.reference_cases:
-        raise HarnessError("the run recorded nothing: no model in it has a task. Add `tasks:` to the model.")
+        raise HarnessError(
+            "the run recorded nothing: no model in it has a task, and no case a benchmark. "
+            "Add `tasks:` to the model, or `benchmarks:`."
+        )
     return proposal
+
+
+def _add_speed(proposal: Proposal, new: SpeedBaseline) -> None:
+    proposal.baselines.append(new)
+    proposal.lines.append(f"{new.key.case}, {new.key.kind}, {new.key.chip}")
+    for result, is_worse in speed_changes(new, proposal.folder):
+        proposal.lines.append(f"  {result}")
+        if is_worse:
+            proposal.needs_consent.append(f"worsen {result.metric} in {new.key.case}'s {result.workload}")
 
 
 def _candidates(run: Run, run_folder: Path) -> list[_Candidate]:

@@ -17,6 +17,10 @@ Metric = Literal[
     "accepted draft tokens",
 ]
 
+THROUGHPUT: Metric = "output tokens a second"
+
+Source = Literal["baseline", "published", "other build"]
+
 _HIGHER_IS_BETTER = (
     "output tokens a second",
     "KV cache capacity",
@@ -39,7 +43,7 @@ class Measurement(BaseModel):
     metric: Metric
     value: float
     baseline: float | None = None
-    against: Literal["baseline", "published", "other build"] | None = None  # what `baseline` is
+    against: Source | None = None  # what `baseline` is
     outcome: Literal["passed", "failed", "undecided", "not judged"] = "not judged"
     slowdown: float | None = None  # the share by which it is worse than `baseline`; negative if better
     interval: tuple[float, float] | None = None  # of `slowdown`
