@@ -35,7 +35,7 @@ class RunConfig:
     def count_cards(self, engine: Engine, hosts: int) -> int | None:
         """Return how many cards the plan may use, or None for any number."""
         limit: int | None = self.option.cards
-        if self.planned_cards or self.planning_only:
+        if self.planned_cards or self.planning_only or self.option.url:
             return self.planned_cards or limit
         # Busy and unhealthy cards count, so that the plan does not shrink in silence.
         present = len(engine.platform.cards())
@@ -47,7 +47,14 @@ class RunConfig:
         if self.option.matrix:
             words.append(f"--matrix={nearby(case.matrix.path)}")
         words += self._arguments(
-            *ENGINE_OPTIONS, *SPEED_OPTIONS, "--tier", "--baselines", "--cold", "--record"
+            *ENGINE_OPTIONS,
+            *SPEED_OPTIONS,
+            "--tier",
+            "--baselines",
+            "--cold",
+            "--record",
+            "--url",
+            "--may-control",
         )
         return shlex.join(words)
 

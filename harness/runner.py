@@ -46,7 +46,7 @@ class Runner:
         self.problems: dict[str, str] = {}  # by case ID: why it could not be prepared
         self.cleanup = ExitStack()
         self.cleanup.callback(starter.close)
-        self.leasing = self.cleanup.enter_context(Leasing(engine, config.option.cards, selection))
+        self.leasing = self.cleanup.enter_context(Leasing(engine, config.option, selection))
         self.second: SecondEngine | None = None
 
     def plan(self, failed_last_time: Collection[str]) -> None:
@@ -122,7 +122,7 @@ class CaseRun:
         if problem := runner.problems.get(case.id):
             raise HarnessError(problem)
         with self.facts.timing("waiting"):
-            self._deployment = Deployment(case, runner.leasing.lease(case), self.folder)
+            self._deployment = runner.leasing.deploy(case, self.folder)
             self.facts.cards = list(self._deployment.lease.cards)
             self.facts.started = time.time()
             runner.leasing.lock.share(case.id)

@@ -195,6 +195,10 @@ def plan_cases(
 ) -> Plan:
     """Return the tier's plan, with the cases that --lf or a node ID asks for and its cover lacks."""
     selection.against, selection.emulated = bool(option.against), planner.engine.platform.emulated
+    if option.url:
+        if len(option.case or ()) != 1 or option.against or option.record:
+            raise HarnessError("--url needs exactly one --case, and does not go with --against or --record.")
+        selection.not_judged.append("which build is behind --url")
     plan = planner.plan(option.tier, option.case)
     for node_id in getattr(option, "file_or_dir", ()):
         case = _case_in(node_id, planner)

@@ -114,11 +114,10 @@ class LogprobComparator:
         cls, server: Server, noise: float | None, measured: dict[str, Any], not_judged: list[str]
     ) -> "LogprobComparator":
         """Return a comparator for this server. ``noise`` is what the reference measured, if there is one."""
-        has_experts = any(worker.experts for worker in server.workers or server.read_evidence())
         precision = server.engine.precision(server.case)
         rounds = precision != "float32" or rounds_activations(server.case)
         clamped = clamp_noise(noise_range(server.case, precision), noise)
-        return cls(clamped, measured, has_experts and rounds, not_judged)
+        return cls(clamped, measured, server.has_experts and rounds, not_judged)
 
     def diff(self, seen: Sequence[float], expected: Sequence[float]) -> LogprobDiff:
         return LogprobDiff.between(seen, expected, self.noise, self.reroutes)

@@ -90,7 +90,7 @@ def _changes_of(dead: DeadSetting, layer: Layer, layers: list[Layer]) -> Iterato
 
 
 def _meeting(layer: Layer, layers: list[Layer]) -> Iterator[Layer]:
-    """Yield the layers that one server can have with this one: not other roles, nor its axis's other values."""
+    """Yield the layers that one server can have with this one: not those of other roles or sibling values."""
     for other in layers:
         if layer.role and other.role not in ("", layer.role):
             continue

@@ -1,6 +1,7 @@
 """The options that pytest and the command line share, declared once."""
 
 import argparse
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,13 @@ def _percent(text: str) -> float:
     return percent
 
 
+def _url(text: str) -> str:
+    match = re.fullmatch(r"(?:http://)?([\w.-]+(?::\d{1,5})?)(?:/v1)?/?", text.strip(), re.IGNORECASE)
+    if not match or int(match[1].partition(":")[2] or 0) > 65535:
+        raise argparse.ArgumentTypeError("expected plain HTTP with no login, such as http://127.0.0.1:8000")
+    return f"http://{match[1]}"
+
+
 OPTIONS: dict[str, dict[str, Any]] = {
     "--tier": {"type": str.lower, "choices": TIERS, "default": "pr", "help": "how densely to cover"},
     "--case": {"action": "append", "metavar": "ID", "help": "any valid point of a matrix; repeatable"},
@@ -65,6 +73,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "type": _count,
         "metavar": "N",
         "help": "the most that --against times each case for (default: 240)",
+    },
+    "--url": {"type": _url, "help": "with one --case: check the server that is already up here"},
+    "--may-control": {
+        "action": "store_true",
+        "help": "with --url: also let checks pause it and put it to sleep",
     },
     "--record": {"action": "store_true", "help": "score every item with no gate, to make baselines"},
     "--baselines": {

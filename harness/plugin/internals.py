@@ -84,7 +84,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
     config, option = session.config, session.config.option
     if not (_ASKED_DIST in config.stash and is_controller(config) and session.items and runs_tests(session)):
         return None
-    if option.usepdb or option.trace or option.numprocesses == 0:
+    if option.usepdb or option.trace or option.url or option.numprocesses == 0:
         return None
     if not config.stash[SELECTION].selected:  # so -n and --dist have their usual meaning
         option.dist = config.stash[_ASKED_DIST]

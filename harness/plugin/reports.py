@@ -1,9 +1,10 @@
 """Takes each check through its `CaseRun`, and carries the result to the record and the exit code."""
 
+import contextlib
 import json
 import signal
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,7 @@ from harness.results.summary import header, summary
 from harness.results.verdict import run_verdict
 from harness.results.writer import claim_folder, unlink_latest, withdraw_record
 from harness.secrets import hide
+from harness.services.attached import NotAvailable
 from harness.terminal import printable
 
 _PAYLOAD = "npu_matrix"  # the report's attribute. xdist carries only plain values, so it holds JSON
@@ -109,6 +111,20 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
 # In the process that runs a check.
 
 
+@contextlib.contextmanager
+def _skipping_if_not_available() -> Iterator[None]:
+    try:
+        yield
+    except NotAvailable as reason:
+        pytest.skip(str(reason))
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_of_fixtures() -> Generator[None]:
+    with _skipping_if_not_available():
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if CASE_RUN in item.stash:
@@ -119,7 +135,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     try:
-        yield
+        with _skipping_if_not_available():
+            yield
     finally:
         if CASE_RUN in item.stash:
             item.stash[ATTEMPT].called = True  # so any earlier report of the call was a subtest's

@@ -78,7 +78,7 @@ def _case_lines(case: CaseResult) -> Iterator[Line]:
         yield Line(f"    retried once after: {case.retried_after.title}", "yellow")
     never_ran = 0
     for check in bad_checks(case):
-        first_line = check.message.partition("\n")[0]
+        first_line = _first_line(check.message)
         if first_line.startswith(NOT_RUN):
             never_ran += 1
         else:
@@ -90,8 +90,15 @@ def _case_lines(case: CaseResult) -> Iterator[Line]:
         return
     if case.waiver:
         yield Line(f"    waived: {case.waiver}")
+    for check in case.checks:
+        if check.outcome == "skipped":
+            yield Line(f"    {check.name} skipped: {_first_line(check.message)}")
     if verdict.not_judged:
         yield Line(f"    not judged in full: {'; '.join(verdict.not_judged)}")
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
 
 
 def _seconds(case: CaseResult) -> float:

@@ -32,9 +32,9 @@ class Server(Endpoint):
     """The endpoint of one case, with what is special to vLLM: its first token, and calls to its workers."""
 
     def __init__(
-        self, case: Case, engine: Engine, site: LaunchContext, tree: ProcessTree, stall: float
+        self, case: Case, engine: Engine, site: LaunchContext, tree: ProcessTree, stall: float, host: str = ""
     ) -> None:
-        client = Client(site.port, tree.spec.secrets, site.address)
+        client = Client(site.port, tree.spec.secrets, host or site.address)
         process = self._new_process(tree, client.hang_up)
         super().__init__(client, process, Watcher(process, client, stall))
         self.case = case
@@ -82,6 +82,10 @@ class Server(Endpoint):
     def limits(self) -> Limits:
         """Return the sizes that requests must fit."""
         return (self.workers or self.read_evidence())[0].limits
+
+    @property
+    def has_experts(self) -> bool:
+        return any(worker.experts for worker in self.workers or self.read_evidence())
 
     def is_healthy(self) -> bool:
         return self._client.peek("/health", PEEK_SECONDS) is not None

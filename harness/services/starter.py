@@ -96,9 +96,7 @@ class Starter:
     def site(self, case: Case, cards: tuple[int, ...], progress: Progress) -> LaunchContext:
         model_path = self.engine.fetch_model(case, progress)
         name = f"npu-matrix-{uuid.uuid4().hex[:12]}"
-        return LaunchContext(
-            cards, self._reserve_port(), name, str(model_path.absolute()), _temporary_folder() / name
-        )
+        return LaunchContext(cards, self._reserve_port(), name, str(model_path.absolute()), scratch_of(name))
 
     def spawn(self, case: Case, site: LaunchContext, lease_fds: Sequence[int], folder: Path) -> Server:
         """A server that may not be ready yet, and that the caller must stop."""
@@ -191,6 +189,7 @@ def begin_log(log: Path, command: str) -> None:
         raise HarnessError(f"Cannot write the server's log in {log.parent}: {error.strerror}.") from None
 
 
-def _temporary_folder() -> Path:
+def scratch_of(served_name: str) -> Path:
+    """Return the temporary folder of the server that we gave this name."""
     folder = tempfile.gettempdir()
-    return Path(folder if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp")
+    return Path(folder if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_FOLDER else "/tmp", served_name)

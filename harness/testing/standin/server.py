@@ -141,6 +141,8 @@ class _StandinRoutes(FakeRoutes):
     def route(self, path: str, body: Json, rank: int | None) -> Json | str | None:
         if body.get("model", self._name) != self._name:
             return None
+        if path == "/v1/models":
+            return {"data": [{"id": self._name, "max_model_len": self.reported_limits["max_model_len"]}]}
         if path == "/collective_rpc":
             results = self._call(self._workers, body["method"], *body.get("args", ()))
             return {"results": results[: self._per_rank]}  # as in vLLM, only those of DP rank 0
