@@ -28,6 +28,8 @@ defaults:
 env:
   # One run may call this workflow several times, so the names of artifacts and caches begin with this.
   KIND: ${{ inputs.emulate && 'emulated' || inputs.backend }}-${{ inputs.tier }}
+  # A tier that is never scheduled, such as pr, takes the history of another on the same kind of device.
+  DEVICE: ${{ inputs.emulate && 'emulated' || inputs.backend }}
 
 jobs:
   plan:
@@ -71,7 +73,9 @@ jobs:
         with:
           path: _npu-matrix/history
           key: npu-matrix-history-${{ env.KIND }}-${{ github.run_id }}
-          restore-keys: npu-matrix-history-${{ env.KIND }}-
+          restore-keys: |
+            npu-matrix-history-${{ env.KIND }}-
+            npu-matrix-history-${{ env.DEVICE }}-
       - name: Split into shards
         id: shards
         env:
@@ -213,7 +217,9 @@ jobs:
         with:
           path: _npu-matrix/history
           key: npu-matrix-history-${{ env.KIND }}-${{ github.run_id }}
-          restore-keys: npu-matrix-history-${{ env.KIND }}-
+          restore-keys: |
+            npu-matrix-history-${{ env.KIND }}-
+            npu-matrix-history-${{ env.DEVICE }}-
       - name: Merge and judge
         env:
           FIRST_ATTEMPT: ${{ needs.plan.outputs.attempt }}
@@ -236,7 +242,8 @@ jobs:
         if: inputs.record
         run: |
           _npu-matrix/.venv/bin/npu-matrix offer _npu-matrix/results > _npu-matrix/report/baselines.txt
-          git add --all -- . ':!_npu-matrix'
+          echo '*' > _npu-matrix/.gitignore
+          git add --all
           git diff --cached --binary > _npu-matrix/report/baselines.patch
           {
             printf '\n### New baselines\n\nTo take them, run "git apply baselines.patch" from the report artifact.\n\n'

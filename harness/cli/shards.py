@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import json
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -161,6 +162,8 @@ def _collected(pool: Pool, cases: list[Case], request: jobs.Request) -> dict[str
     words += [f"--case={case.id}" for case in cases]
     if request.recording:
         words.append("--record")
+    if request.base:  # it has checks of its own. Nothing is started, so any build stands for the base.
+        words.append(f"--against={Path() if pool.emulate else sys.executable}")
     with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         code = run_pytest(words, collector)
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):

@@ -175,8 +175,10 @@ class Actions:
         elif name == "cache/save" and path.exists():
             shutil.copytree(path, self.folder / "caches" / given["key"], dirs_exist_ok=True)
         elif name == "cache/restore":
-            for stored in sorted(self.folder.glob(f"caches/{given.get('restore-keys', given['key'])}*"))[-1:]:
-                shutil.copytree(stored, path, dirs_exist_ok=True)
+            for key in (given["key"], *given.get("restore-keys", "").split()):
+                if found := list(self.folder.glob(f"caches/{key}*")):
+                    shutil.copytree(max(found), path, dirs_exist_ok=True)
+                    break
         else:
             assert name in ("setup-python", "cache/save"), name
         return True

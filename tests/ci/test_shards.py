@@ -20,7 +20,13 @@ axes: {model: m, parallel: [%s], sleep: [0, 1]}
 cover: {pr: all}
 """
 A2 = "soc: a2, release: 0.23.0, image: 'engine:v{release}'"
-TWO_CHECKS = "def test_label(case): pass\ndef test_load(case): pass"
+CHECKS = """
+import pytest
+def test_label(case): pass
+def test_load(case): pass
+@pytest.mark.check(needs="against")
+def test_against(case): pass
+"""
 OUT = "--out=plan"
 SMALL, LARGE = f"small: {{label: two, cards: 2, {A2}}}", f"large: {{label: eight, cards: 8, {A2}}}"
 
@@ -29,7 +35,7 @@ SMALL, LARGE = f"small: {{label: two, cards: 2, {A2}}}", f"large: {{label: eight
 def shards(tmp_path, monkeypatch, capsys):
     """Gives the shards by name, or the error."""
     monkeypatch.chdir(tmp_path)
-    write_atomically(tmp_path / "packaged/test_two.py", TWO_CHECKS)
+    write_atomically(tmp_path / "packaged/test_few.py", CHECKS)
     monkeypatch.setattr("harness.selection.PACKAGED", tmp_path / "packaged")
 
     def plan(layouts, pools, *words):
@@ -206,6 +212,7 @@ def test_the_gate_wants_the_commit_under_test_and_its_base_in_the_record(shards,
     base, head = checkout
     assert "small tests a release. Give it `install`" in shards("tp2", [SMALL], "--against=HEAD^")
     [name] = shards("tp2", [SMALL.replace("cards", "install: make, cards")], "--against=HEAD^", OUT)
+    assert "test_against" in load_run(Path("plan", name)).cases[0].not_run
     right = {"vllm commit": head[:12], "against vllm commit": base[:12]}
     for versions, words in [
         (right, ""),

@@ -83,6 +83,17 @@ def test_the_pods_never_install_the_callers_repository_for_the_harness(run, clus
     assert "the pods need npu-matrix. Give --requirements" in run()[1]
 
 
+def test_each_pod_has_the_pools_variables_and_runs_its_setup_and_install(run):
+    steps = (
+        "env: {A: a b}\n    setup: echo $A > results/steps\n    install: echo built >> results/steps\n    "
+    )
+    pools = Path("pools.yaml").read_text().replace("backend: cpu", f"{steps}soc: a2\n    release: 0.23.0")
+    Path("pools.yaml").write_text(pools)
+    Path("matrices/wide.yaml").write_text("backend: ascend\naxes: {model: qwen3-0.6b, parallel: tp2}")
+    assert run("--case=qwen3_0_6b-tp2")[0] == 0
+    assert Path("results/trial/steps").read_text() == "a b\nbuilt\n"
+
+
 def test_pods_that_build_the_checkout_get_its_commit_and_no_token(project):
     commit_all()
     Path(".git-credentials").touch()
