@@ -1,6 +1,7 @@
 # Disaggregated prefill on one host. The engine's environment needs Mooncake, as vllm-ascend's images have it.
 backend: ascend
 name: pd
+releases: ">=0.12" # older ones cannot count what a decoder takes, and lack the option for external DP
 axes:
   model: [qwen3-8b, deepseek-v2-lite]
   parallel: [p_tp1_d_tp1, p_tp2_d_tp1, p_tp2_ep_d_dp2_ep]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from harness.matrix.case import Case
-from harness.matrix.parallel import Parallel
 from harness.planning.planner import Planner
 from harness.results.record import CaseResult
 from harness.results.verdict import bad_checks, case_verdict
@@ -87,7 +86,7 @@ class Narrowing:
         """The greatest first, since one pass there speaks for all below it."""
         values, own = case.matrix.axes[axis], case.values[axis]
         if axis == "parallel":
-            within = [v for v in values if v is not own and _within(v.parsed, own.parsed)]
+            within = [v for v in values if v is not own and v.parsed.is_within(own.parsed)]
             return [v.label for v in sorted(within, key=lambda v: (-v.parsed.cards, -v.parsed.ep))]
         if axis == "sleep":
             return sorted((v.label for v in values if v.parsed < own.parsed), reverse=True)
@@ -97,7 +96,7 @@ class Narrowing:
     def _known_to_pass(self, case: Case, axis: str) -> bool:
         passing = self._passing.get(axis, [])
         if axis == "parallel":
-            return any(_within(case.parallel, other.parallel) for other in passing)
+            return any(case.parallel.is_within(other.parallel) for other in passing)
         return axis == "sleep" and any(case.sleep <= other.sleep for other in passing)
 
     def _name(self, case: Case, axis: str) -> str:
@@ -109,13 +108,9 @@ class Narrowing:
             plain = replace(layout, ep=False)
             if (
                 layout.cards == max(layout.dp, layout.tp) == 2
-                and any(_within(plain, other) for other in passing)
+                and any(plain.is_within(other) for other in passing)
                 and not any(other.ep for other in passing)
             ):
                 return "EP"
             return str(layout)
         return f"{axis} {case.axes[axis]}"
-
-
-def _within(small: Parallel, large: Parallel) -> bool:
-    return small.dp <= large.dp and small.tp <= large.tp and small.pp <= large.pp and small.ep <= large.ep

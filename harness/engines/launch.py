@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.matrix.case import Case
-from harness.matrix.parallel import DECODE, PREFILL, Parallel
+from harness.matrix.parallel import DECODE, EXTERNAL_DP, PREFILL, TRANSFER, Parallel
 from harness.matrix.settings import merge_all
 
-TRANSFER = "kv-transfer-config"
 KV_ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
 
 
@@ -69,7 +68,7 @@ class PairPart:
         """Return this server's `vllm serve` options, which override all others."""
         options: dict[str, Any] = {
             TRANSFER: {"kv_role": KV_ROLES[case.role], "engine_id": f"{context.served_name}-{self.name}"},
-            "data-parallel-external-lb": None,  # a rank implies it, and older releases lack the option
+            EXTERNAL_DP: None,  # a rank implies it, and vLLM refuses it without DP
         }
         if self.dp_rank is not None:
             options["data-parallel-rank"] = self.dp_rank

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from harness.matrix.models import Model
-from harness.matrix.parallel import Parallel
+from harness.matrix.parallel import EXTERNAL_DP, Parallel
 
 
 class Kind(enum.Enum):
@@ -87,7 +87,7 @@ def _external_dp_has_relay(parallel: Parallel, external: bool | None) -> Exclusi
     return None
 
 
-_EXTERNAL_DP = ("serve", "data-parallel-external-lb")
+_EXTERNAL_DP = ("serve", EXTERNAL_DP)
 
 # What vLLM itself demands, on any hardware.
 VLLM_RULES = (

@@ -12,7 +12,7 @@ from harness.documents import BOOLEANS, Document, KeyPath, fold
 from harness.errors import Place, suggestion
 from harness.matrix.benchmarks import Benchmark, merge_benchmarks
 from harness.matrix.models import Model
-from harness.matrix.parallel import DECODE, PREFILL, Parallel
+from harness.matrix.parallel import DECODE, EXTERNAL_DP, PREFILL, Parallel
 from harness.matrix.proxy import beside
 from harness.matrix.settings import Limited, merge_all
 
@@ -172,7 +172,7 @@ class Case:
     @property
     def has_external_dp(self) -> bool:
         """Return whether each DP rank of this role is a server of its own."""
-        return self.parallel.dp > 1 and bool(self.serve.get("data-parallel-external-lb"))
+        return self.parallel.dp > 1 and bool(self.serve.get(EXTERNAL_DP))
 
     @property
     def proxy(self) -> list[str]:

@@ -13,7 +13,7 @@ from harness.files import SHIPPED
 from harness.folders import own_folders
 from harness.matrix.case import DEFAULTS, Layer, Matrix, Pattern, Value, id_part, read_label
 from harness.matrix.catalog import CATALOG_NAMES, declared_models, find_model, with_known_facts
-from harness.matrix.parallel import ROLES
+from harness.matrix.parallel import ROLES, TRANSFER
 from harness.matrix.schema import MatrixFile
 from harness.matrix.settings import Limited
 
@@ -74,11 +74,11 @@ def _check_pair_settings(matrix: Matrix) -> None:
 
 
 def _check_transfer_config(layer: Layer) -> None:
-    keys = ("serve", "kv-transfer-config")
-    config = layer.settings.serve.get(keys[1]) or {}
+    keys = ("serve", TRANSFER)
+    config = layer.settings.serve.get(TRANSFER) or {}
     if not _is_transfer_config(config):
         cause = "expected a mapping, as in {kv_connector: NAME, kv_connector_extra_config: {...}}."
-        raise InputError(layer.place(*keys), cause, keys[1])
+        raise InputError(layer.place(*keys), cause, TRANSFER)
     for name in ("kv_role", "kv_port", "engine_id"):
         if name in config:
             cause = f"'{name}' is set by the harness for a prefiller and a decoder. Remove it here."

@@ -8,6 +8,10 @@ MAX_CARDS = 1024
 PREFILL, DECODE = "prefill", "decode"
 ROLES = (PREFILL, DECODE)
 
+# The `vllm serve` options that say how a pair is joined.
+TRANSFER = "kv-transfer-config"
+EXTERNAL_DP = "data-parallel-external-lb"
+
 _PART = re.compile(r"(?P<kind>dp|tp|pp|pcp)(?P<size>[1-9][0-9]{0,3})|ep")
 _PAIR = re.compile(r"([1-9][0-9]{0,2})?p_(.+?)_([1-9][0-9]{0,2})?d_(.+)")
 
@@ -50,6 +54,13 @@ class Parallel:
     def copies(self, role: str) -> int:
         """Return how many prefillers or decoders there are."""
         return self.prefillers if role == PREFILL else self.decoders
+
+    def is_within(self, other: "Parallel") -> bool:
+        """Return whether the other layout has all that this one has, and each size at least as large."""
+        if self.prefill and not (other.prefill and self.prefill.is_within(other.prefill)):
+            return False
+        sizes = ("dp", "tp", "pp", "pcp", "ep", "prefillers", "decoders")
+        return all(getattr(self, size) <= getattr(other, size) for size in sizes)
 
     def __str__(self) -> str:
         parts = []

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from harness.documents import BOOLEANS
 from harness.errors import suggestion
-
-NO_PROXY = "none"
 
 PLACEHOLDERS = (
     *("host", "port", "spare_port", "checkout"),
@@ -30,7 +29,7 @@ def _read_command(written: Any) -> Any:
     words = shlex.split(written) if isinstance(written, str) else written
     if not isinstance(words, list) or not all(isinstance(word, str) and "\0" not in word for word in words):
         raise ValueError("expected a Python script with its arguments, as text or as a list of words.")
-    if not words or words[0].lower() == NO_PROXY:
+    if not words or words[0].lower() == "none" or BOOLEANS.get(words[0].lower()) is False:
         return []
     named = _PLACEHOLDER.findall(" ".join(words))
     for name in named:

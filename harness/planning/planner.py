@@ -11,8 +11,8 @@ from harness.engines.pair import example_launches
 from harness.engines.rules import VLLM_RULES, Exclusion, Kind, Rule
 from harness.errors import HarnessError, InputError
 from harness.matrix.case import DEFAULTS, Case, Matrix, Value, id_part, read_label
-from harness.matrix.parallel import Parallel
-from harness.matrix.settings import Limited
+from harness.matrix.parallel import EXTERNAL_DP, PREFILL, TRANSFER, Parallel
+from harness.matrix.settings import Limited, merge
 from harness.planning.space import CaseSpace, Omission
 
 PLAIN_GRAPHS = ("eager", "default")
@@ -94,9 +94,14 @@ class Planner:
     def plain(self, case: Case, graph: str) -> Case | None:
         """Return the case's model and layout in this graph mode, with no `additional_config`, if valid.
 
-        It need not be a case of any matrix.
+        It need not be a case of any matrix. Of a pair it is one prefiller alone, which no transfer can harm.
         """
         values = {axis: value for axis, value in case.values.items() if axis in ("model", "parallel")}
+        case = case.roles.get(PREFILL, case)
+        serve = case.serve
+        if case.role:
+            values["parallel"] = read_label("parallel", str(case.parallel), self.engine.platform.name)
+            serve = merge(serve, {TRANSFER: None, EXTERNAL_DP: None})
         values["graph"] = read_label("graph", graph, self.engine.platform.name)
         matrix = replace(
             case.matrix,
@@ -104,9 +109,7 @@ class Planner:
             axes={axis: (_without_settings(value),) for axis, value in values.items()},
             excludes=(),
             includes=(),
-            layer=replace(
-                case.matrix.layer, settings=Limited.model_construct(serve=case.serve, env={**case.env})
-            ),
+            layer=replace(case.matrix.layer, settings=Limited.model_construct(serve=serve, env={**case.env})),
         )
         return CaseSpace(matrix, self.engine, self._rules).simplest({})
 

@@ -190,7 +190,7 @@ class OutsideLoad:
     """Measures how much of the cores other programs use, from when it is made."""
 
     def __init__(self, server: Server) -> None:
-        self._processes = [psutil.Process(), *server.tree.processes()]
+        self._processes = [psutil.Process(), *server.process.processes()]
         self._cores = os.sched_getaffinity(0)
         self._began = time.monotonic()
         self._used = self._outside_seconds()

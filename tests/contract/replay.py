@@ -51,7 +51,8 @@ def vllm_config_of(args):
         return made
 
     model = mock.MagicMock(enforce_eager=args.enforce_eager, is_deepseek_mla=False, use_mla=False)
-    model.hf_config = model.hf_text_config = SimpleNamespace(model_type="qwen3_moe")
+    model.hf_config = model.hf_text_config = SimpleNamespace(model_type="qwen3_moe", num_key_value_heads=4)
+    model.get_total_num_kv_heads.return_value = 4
     return mock.MagicMock(
         additional_config=args.additional_config,
         compilation_config=args.compilation_config,

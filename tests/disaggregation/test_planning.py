@@ -141,6 +141,18 @@ def test_what_cannot_run_is_left_out_with_the_reason(plan, axes, more, reason):
     assert (planned.cases, reason in planned.left_out[0].reason) == ([], True)
 
 
+def test_a_pairs_plain_reference_is_its_prefiller_alone(plan):
+    [case] = plan("parallel: p_dp2_tp2_ep_d_tp2", f"{EXTERNAL}\nprefill: {{serve: {{seed: 3}}}}").cases
+    plain = Planner([case.matrix], ENGINE, None).plain(case, "eager")
+    assert (str(plain.parallel), plain.serve["seed"], plain.has_external_dp) == ("dp2_tp2_ep", 3, False)
+
+
+def test_a_lone_server_is_within_a_pair_and_not_the_reverse():
+    lone, pair, wider = map(Parallel.parse, ("tp2", "p_tp1_d_tp2", "2p_tp2_d_tp2"))
+    assert (lone.is_within(pair), pair.is_within(wider)) == (True, True)
+    assert (pair.is_within(lone), wider.is_within(pair)) == (False, False)
+
+
 def test_a_dense_model_has_no_external_dp(plan):
     assert "write 2d_tp1" in plan("parallel: p_tp1_d_dp2", EXTERNAL, model="qwen3-8b").left_out[0].reason
 

@@ -29,6 +29,14 @@ _FOR_DECODERS = ("/pause", "/resume")
 _FOR_ALL = ("/collective_rpc", "/reset_prefix_cache", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _PROMPT_COUNTERS = ("vllm:prefix_cache_", "vllm:mm_cache_")  # of work that only a prefiller does
 _MOST_CHOICES = 1024
+_FOR_THE_DECODER_ALONE = (
+    "stream",
+    "stream_options",
+    "max_completion_tokens",
+    "min_tokens",
+    "stop",
+    "stop_token_ids",
+)
 
 # What vllm-ascend's recompute scheduler ends a preempted request with.
 _RECOMPUTED = b'"stop_reason":"recomputed"'
@@ -239,12 +247,10 @@ def _scores_prompt(body: Json) -> bool:
 
 
 def _for_prefiller(body: Json) -> Json:
-    # Mooncake keeps the KV only if the request ends by its length, and min_tokens sees to that.
-    first = {**body, "stream": False, "max_tokens": 1, "min_tokens": 1}
-    first["kv_transfer_params"] = {"do_remote_decode": True, "do_remote_prefill": False}
-    first.pop("stream_options", None)
-    first.pop("max_completion_tokens", None)
-    return first
+    # Mooncake keeps the KV only if the request ends by its length, so nothing else may end it.
+    first = {name: value for name, value in body.items() if name not in _FOR_THE_DECODER_ALONE}
+    transfer = {"do_remote_decode": True, "do_remote_prefill": False}
+    return {**first, "max_tokens": 1, "ignore_eos": True, "kv_transfer_params": transfer}
 
 
 def _copies(body: Json) -> int:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from harness.engines.launch import KV_ROLES, TRANSFER, PairPart
+from harness.engines.launch import KV_ROLES, PairPart
 from harness.engines.rules import Exclusion, Kind
 from harness.errors import InputError
 from harness.matrix.case import Case
-from harness.matrix.parallel import Parallel
+from harness.matrix.parallel import TRANSFER, Parallel
 from harness.matrix.settings import merge
 
 DEFAULT_CONNECTOR = "MooncakeConnectorV1"  # the one that every release has

@@ -5,9 +5,10 @@ from typing import Any
 
 from harness.engines.ascend.connector import transfer_config
 from harness.engines.ascend.release import CUDAGRAPH_MODES, Release
-from harness.engines.launch import TRANSFER, Launch, LaunchContext, vllm_launch
+from harness.engines.launch import Launch, LaunchContext, vllm_launch
 from harness.errors import HarnessError
 from harness.matrix.case import Case
+from harness.matrix.parallel import TRANSFER
 from harness.platforms.npu_smi import Chip
 
 NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"

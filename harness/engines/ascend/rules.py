@@ -6,11 +6,10 @@ from typing import Any
 from harness.engines.ascend.connector import connector_takes_layout
 from harness.engines.ascend.release import CUDAGRAPH_MODES, Release, release_data
 from harness.engines.ascend.verify import converts
-from harness.engines.launch import TRANSFER
 from harness.engines.rules import Exclusion, Kind, Rule
 from harness.matrix.case import effective_dtype
 from harness.matrix.models import Model
-from harness.matrix.parallel import Parallel
+from harness.matrix.parallel import TRANSFER, Parallel
 
 # The driver holds some of a card, and a KV cache needs room beside the weights.
 MOST_FOR_WEIGHTS = 0.85

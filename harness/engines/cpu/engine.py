@@ -11,7 +11,7 @@ from harness.engines.cpu import install
 from harness.engines.engine import Engine
 from harness.engines.evidence import Evidence
 from harness.engines.fingerprint import describe_code
-from harness.engines.launch import TRANSFER, Launch, LaunchContext, Node, vllm_launch
+from harness.engines.launch import Launch, LaunchContext, Node, vllm_launch
 from harness.engines.rules import Exclusion, Kind, Rule
 from harness.errors import Finding
 from harness.files import cache_folder
@@ -19,6 +19,7 @@ from harness.interpreter import find_packages
 from harness.lint.settings.linter import lint_vllm
 from harness.matrix.case import GRAPHS, Case, Layer
 from harness.matrix.models import Model
+from harness.matrix.parallel import TRANSFER
 from harness.models.download import fetch_weights
 from harness.models.generated import generated_model
 from harness.platforms.cpu import CpuPlatform
