@@ -14,11 +14,15 @@ from harness.checks.consistency import (
     check_ranks_agree,
     check_single_requests,
 )
+from harness.checks.endings import check_bad_requests, check_endings
 from harness.checks.hand_off import check_hand_off, check_transferred_kv
+from harness.checks.interruptions import check_aborts, check_pause, check_preemption
 from harness.checks.label import check_label
 from harness.checks.logprobs import LogprobComparator, LogprobDiff
 from harness.checks.reference import check_logprobs, check_samples
+from harness.checks.sampling import check_sampling, check_sampling_without_logprobs
 from harness.checks.sleep import check_sleep_cycles, check_wake_is_refused
+from harness.checks.soak import check_batch_sizes, check_soak
 from harness.checks.workloads import Workloads
 from harness.engines.evidence import Limits
 from harness.errors import Findings, HarnessError, require
@@ -56,19 +60,28 @@ __all__ = [  # noqa: RUF022
     "ServerFault",
     "require",
     # The bodies of the shipped checks.
+    "check_aborts",
+    "check_bad_requests",
+    "check_batch_sizes",
     "check_chat_and_streaming",
     "check_draining_batch",
+    "check_endings",
     "check_hand_off",
     "check_label",
     "check_language",
     "check_load",
     "check_logprobs",
     "check_long_prompts",
+    "check_pause",
+    "check_preemption",
     "check_prefix_cache",
     "check_ranks_agree",
     "check_samples",
+    "check_sampling",
+    "check_sampling_without_logprobs",
     "check_single_requests",
     "check_sleep_cycles",
+    "check_soak",
     "check_transferred_kv",
     "check_wake_is_refused",
 ]

@@ -29,7 +29,7 @@ SPEED_BASELINES = "speed_baselines"  # whose place the other build takes
 TIMING = "timing"  # a device whose speed means something
 NEEDS = (*CAPABILITIES, REFERENCE, TASKS, AGAINST, SPEED_BASELINES, TIMING)
 
-_ARGUMENTS = ("when", "needs", "order", "may_damage")
+_ARGUMENTS = ("when", "needs", "tiers", "order", "may_damage")
 _OMISSIONS_SHOWN = 5
 
 
@@ -90,6 +90,7 @@ class Check:
 
     conditions: tuple[Callable[[Case], object], ...] = ()
     needs: frozenset[str] = frozenset()
+    tiers: Sequence[str] = TIERS
     order: int = 50
     may_damage: bool = False
 
@@ -106,7 +107,9 @@ class Check:
             conditions += positional
             if "when" in arguments:
                 conditions.append(arguments.pop("when"))
-            needs.update(_read_needs(arguments.pop("needs", ())))
+            needs.update(_read_names(arguments.pop("needs", ()), "need", NEEDS))
+            if "tiers" in arguments:
+                arguments["tiers"] = _read_names(arguments["tiers"], "tier", TIERS)
             settings = arguments | settings
         if not all(map(callable, conditions)):
             raise HarnessError("check() takes a function of the case: write when=lambda case: ...")
@@ -124,14 +127,14 @@ class Check:
         return all(condition(case) for condition in self.conditions)
 
 
-def _read_needs(written: object) -> list[str]:
+def _read_names(written: object, kind: str, known: Sequence[str]) -> list[str]:
     if not isinstance(written, list | tuple | set | frozenset):
         written = [written]
-    needs = [str(need) for need in written]
-    for need in needs:
-        if need not in NEEDS:
-            raise HarnessError(f"check() knows no need '{need}'. {suggestion(need, NEEDS)}")
-    return needs
+    names = [str(name) for name in written]
+    for name in names:
+        if name not in known:
+            raise HarnessError(f"check() knows no {kind} '{name}'. {suggestion(name, known)}")
+    return names
 
 
 @dataclass
@@ -139,6 +142,7 @@ class Selection:
     """What pytest has collected and selected. The plugin fills it in, and the runner reads it."""
 
     has_checks: bool = False
+    tier: str = TIERS[0]
     selected: dict[Case, dict[str, str]] = field(default_factory=dict)  # check names by node ID, in order
     needs: dict[Case, set[str]] = field(default_factory=dict)  # of the selected checks
     known: dict[str, list[str]] = field(default_factory=dict)  # by case ID: its checks, selected or not
@@ -158,6 +162,8 @@ class Selection:
             if self.emulated:
                 missing[TIMING] = "times on the emulated device say nothing of an NPU"
             reasons = [f"needs {need}: {missing[need]}" for need in sorted(check.needs & missing.keys())]
+            if self.tier not in check.tiers:
+                reasons.append(f"runs only with --tier {' or '.join(check.tiers)}")
             if reasons:
                 self.left_out.setdefault(case.id, {})[name] = "; ".join(reasons)
             else:
@@ -194,6 +200,7 @@ def plan_cases(
     planner: Planner, option: argparse.Namespace, failed_last_time: Collection[str], selection: Selection
 ) -> Plan:
     """Return the tier's plan, with the cases that --lf or a node ID asks for and its cover lacks."""
+    selection.tier = option.tier
     selection.against, selection.emulated = bool(option.against), planner.engine.platform.emulated
     if option.url:
         if len(option.case or ()) != 1 or option.against or option.record:

@@ -20,7 +20,7 @@ from harness.api import (
 )
 
 
-@pytest.mark.check(order=20)
+@pytest.mark.check(order=20, needs="logprobs")
 def test_logprobs(
     workloads: Workloads, oracle: LogprobComparator, reference: Reference, reference_choice: Choice
 ) -> None:
@@ -42,7 +42,7 @@ def test_load(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_load(workloads, oracle)
 
 
-@pytest.mark.check(order=32)
+@pytest.mark.check(order=32, needs="logprobs")
 def test_sound_answers(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
     check_samples(workloads, oracle, reference)
 
@@ -53,22 +53,24 @@ def test_draining_batch(workloads: Workloads, oracle: LogprobComparator) -> None
 
 
 @pytest.mark.check(
-    order=38, when=lambda case: case.expect == "pass" and case.parallel.dp > 1, needs={"rank_prompt_logprobs"}
+    order=38,
+    when=lambda case: case.expect == "pass" and case.parallel.dp > 1,
+    needs={"logprobs", "rank_prompt_logprobs"},
 )
 def test_ranks(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_ranks_agree(workloads, oracle)
 
 
-@pytest.mark.check(order=40)
+@pytest.mark.check(order=40, needs="logprobs")
 def test_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_prefix_cache(workloads, oracle)
 
 
-@pytest.mark.check(order=42)
+@pytest.mark.check(order=42, needs="logprobs")
 def test_long_prompts(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_long_prompts(workloads, oracle)
 
 
-@pytest.mark.check(order=45, needs={"chat", "streaming"})
+@pytest.mark.check(order=45, needs={"chat", "logprobs", "streaming"})
 def test_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_chat_and_streaming(workloads, oracle)

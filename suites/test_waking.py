@@ -12,10 +12,12 @@ from harness.api import (
 )
 
 
-@pytest.mark.check(order=80, may_damage=True, needs="sleep")
-def test_waking(workloads: Workloads, oracle: LogprobComparator, accuracy: AccuracyEvaluator) -> None:
+@pytest.mark.check(order=80, may_damage=True, needs={"logprobs", "sleep"})
+def test_waking(
+    workloads: Workloads, oracle: LogprobComparator, accuracy: AccuracyEvaluator, tier: str
+) -> None:
     with accuracy.assert_no_drop():
-        check_sleep_cycles(workloads, oracle)
+        check_sleep_cycles(workloads, oracle, more_cycles={"pr": 0, "nightly": 4, "weekly": 12}[tier])
 
 
 @pytest.mark.check(order=80, may_damage=True, when=lambda case: case.expect == "refusal")

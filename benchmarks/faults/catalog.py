@@ -1,22 +1,32 @@
 """Each fault, the case that it is put into, and what the report must then say."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
 class Fault(NamedTuple):
-    worker: str  # a class in injected/faulty_workers.py
+    worker: str  # a class in injected/faulty_workers.py, or MODULE.CLASS
     check: str  # the check that must fail...
     says: str  # ...with a message that matches this
     model: str = "tiny-qwen"
     parallel: str = "tp1"
     graph: str = "eager"
     sleep: int = 0
+    serve: Mapping[str, Any] = {}
+    tier: str = "pr"
 
 
 # tiny-deepseek with the YaRN settings taken out of its config.json.
 PLAIN_ROPE = "tiny-deepseek-plain-rope"
 
 _WEIGHTS = "differ from the start, so suspect the weights, their layout"
+
+_ADAPTER = {
+    "enable-lora": True,
+    "lora-modules": ["one=$MODEL/adapter-1"],
+    "max-lora-rank": 8,
+    "lora-target-modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
+}
 
 FAULTS = {
     "layout_on_tp_rank": Fault("WrongLayoutOnOneTpRank", "test_logprobs", _WEIGHTS, parallel="tp2"),
@@ -40,6 +50,41 @@ FAULTS = {
     "skipped_reload": Fault("SkipsReload", "test_waking", "tensors were not restored", sleep=2),
     "lost_buffer": Fault("LosesBuffer", "test_waking", "not restored: .*cos_sin_cache", sleep=2),
     "stale_weight_copy": Fault("KeepsOldCopy", "test_waking", "an old copy of the weights", sleep=1),
+    "greedy_beside_random": Fault(
+        "faulty_requests.GreedyGetsShortlistIndex",
+        "test_sampling",
+        "a greedy request must get the best token",
+    ),
+    "abort_keeps_blocks": Fault(
+        "Healthy",
+        "test_aborts",
+        "Aborted requests do not give their blocks back",
+        serve={"scheduler-cls": "faulty_requests.KeepsAbortedBlocks"},
+    ),
+    "resume_loses_output": Fault(
+        "faulty_requests.ForgetsOutputOnResume", "test_preemption", "answers after preemption differ"
+    ),
+    "lora_skips_layers": Fault(
+        "faulty_requests.AdapterSkipsLayers",
+        "test_adapters",
+        "which layers get the adapter",
+        parallel="tp2",
+        serve=_ADAPTER,
+    ),
+    "grammar_rows_unsorted": Fault(
+        "faulty_requests.MasksInSchedulerOrder", "test_structured_output", "which row gets which mask"
+    ),
+    "rebalance_keeps_old_map": Fault(
+        "faulty_requests.MovesExpertsWithoutMap",
+        "test_soak",
+        "such as a rebalance of experts",
+        "tiny-qwen-moe",
+        "tp2_ep",
+        tier="nightly",
+    ),
+    "pp_waits_on_chunk": Fault(
+        "faulty_requests.LastStageWaitsOnChunk", "test_logprobs", "(?s)no progress.*Stacks", parallel="pp2"
+    ),
     # Not injected: three bugs that vLLM 0.32.0 has on the CPU.
     "real_plain_rope": Fault("Healthy", "test_logprobs", "differ from the start", PLAIN_ROPE),
     "real_expert_reload": Fault(
@@ -52,7 +97,8 @@ FAULTS = {
 
 
 def settings(fault: Fault) -> dict[str, Any]:
-    return {"serve": {"worker-cls": f"faulty_workers.{fault.worker}"}}
+    worker = fault.worker if "." in fault.worker else f"faulty_workers.{fault.worker}"
+    return {"serve": {"worker-cls": worker, **fault.serve}}
 
 
 def control_settings(model: str) -> dict[str, Any]:

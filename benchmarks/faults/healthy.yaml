@@ -1,5 +1,5 @@
 # Thirty servers without a fault, on which no check may raise an alarm:
-#   pytest --matrix benchmarks/faults/healthy.yaml suites/test_{label,numerics,waking}.py
+#   pytest --matrix benchmarks/faults/healthy.yaml suites/test_{label,numerics,sampling,requests,waking}.py
 backend: cpu
 axes:
   model: [tiny-qwen, tiny-qwen-moe, tiny-deepseek]

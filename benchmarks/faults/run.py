@@ -23,7 +23,9 @@ from harness.results.record import CaseResult, load_run
 
 _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[1]
-CHECKS = [_ROOT / "suites" / f"test_{name}.py" for name in ("label", "numerics", "waking")]
+# Those that need no baseline.
+_SUITES = ("label", "numerics", "sampling", "requests", "soak", "waking")
+CHECKS = [_ROOT / "suites" / f"test_{name}.py" for name in _SUITES]
 
 
 class Verdict(NamedTuple):
@@ -40,7 +42,18 @@ def run_pytest(arguments: Sequence[object], results: Path) -> list[CaseResult]:
 
 
 def run_faults(names: Sequence[str], folder: Path, *, controls: bool = True) -> dict[str, CaseResult]:
-    """By fault, and for the controls by model. The checks see a matrix like any other."""
+    """By fault, and for the controls by model. Each fault runs in the first tier that should catch it."""
+    cases: dict[str, CaseResult] = {}
+    for tier in dict.fromkeys(FAULTS[name].tier for name in names):
+        (folder / tier).mkdir(parents=True)
+        cases |= _run_tier(
+            [name for name in names if FAULTS[name].tier == tier], tier, folder / tier, controls
+        )
+    return cases
+
+
+def _run_tier(names: Sequence[str], tier: str, folder: Path, controls: bool) -> dict[str, CaseResult]:
+    """The checks see a matrix like any other."""
     faults = {name: FAULTS[name] for name in names}
     variants = {name: settings(fault) for name, fault in faults.items()}
     for model in {fault.model for fault in faults.values()} if controls else ():
@@ -52,7 +65,7 @@ def run_faults(names: Sequence[str], folder: Path, *, controls: bool = True) -> 
         "backend": "cpu",
         "models": {PLAIN_ROPE: _plain_rope_model(folder)} if PLAIN_ROPE in models else {},
         "axes": {"model": models, "parallel": ["tp1"], "graph": ["eager"], "sleep": [0], "fault": variants},
-        "cover": {"pr": "none"},
+        "cover": {tier: "none"},
         "include": [
             {**{axis: getattr(one, axis) for axis in axes}, "fault": name} for name, one in faults.items()
         ],
@@ -61,7 +74,7 @@ def run_faults(names: Sequence[str], folder: Path, *, controls: bool = True) -> 
     }
     (folder / "faults.yaml").write_text(json.dumps(matrix))
     suites = [*CHECKS, *[_HERE / "test_usual_oracles.py"] * controls]
-    cases = run_pytest([*suites, f"--matrix={folder / 'faults.yaml'}"], folder / "results")
+    cases = run_pytest([*suites, f"--tier={tier}", f"--matrix={folder / 'faults.yaml'}"], folder / "results")
     return {str(case.axes["fault"]): case for case in cases}
 
 
@@ -138,7 +151,7 @@ def main() -> int:
     print(f"| Of {len(names)} | {' | '.join(str(sum(column)) for column in zip(*rows, strict=True))} | |")
     alarms = [case.id for name, case in cases.items() if name not in FAULTS and case.outcome != "passed"]
     print("", *messages, f"False alarms without a fault: {', '.join(alarms) or 'none'}", sep="\n")
-    print(f"Logs: {folder / 'results'}")
+    print(f"Logs: {folder}")
     return int(bool(alarms) or not all(row[0] for row in rows))
 
 

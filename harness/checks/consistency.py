@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from harness.checks.client import Completion
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import ANSWER_TOKENS, SINGLE_PROMPT, Workloads
 from harness.errors import HarnessError, require
@@ -101,8 +102,7 @@ def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     block *= int(serve.get("decode-context-parallel-size") or 1) * case.parallel.pcp
     # EAGLE and MTP drop the last block that matched, so they need two for a hit.
     shared = workloads.excerpt(3, min(2 * block, len(workloads.document) - 8))
-    speculates = any(option.startswith("spec") for option in serve)
-    needed = 2 * block if speculates else block
+    needed = 2 * block if "speculation" in workloads.server.capabilities else block
 
     client.generate([shared + workloads.excerpt(0, 3)], 1, rank)
     hits_before = client.counters("vllm:prefix_cache_hits") if limits.prefix_caching else {}
@@ -118,6 +118,22 @@ def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     subject = "a prefix cache hit" if limits.prefix_caching else "a repeated prefix"
     advice = "The forced pass reads no cache. If a lone request is right, suspect how cached blocks are read."
     oracle.require_consistent(client, warm, subject, advice)
+    if limits.prefix_caching and len(shared) == 2 * block:
+        _check_near_hits(workloads, oracle, warm[0], block)
+
+
+def _check_near_hits(workloads: Workloads, oracle: LogprobComparator, cached: Completion, block: int) -> None:
+    """Check prompts that match cached blocks wholly, nearly, or only in content."""
+    shared = cached.prompt[: 2 * block]
+    first, second = shared[:block], shared[block:]
+    prompts = [
+        shared,  # all is cached, so the last token must be computed again
+        second + first[:2],  # a cached block, at another position
+        first[:-1] + second[:3],  # the first block differs in its last token alone
+    ]
+    answers = workloads.client.generate(prompts, 2, cached.rank)
+    advice = "Suspect how blocks are hashed and matched, and a hit that leaves no token to compute."
+    oracle.require_consistent(workloads.client, answers, "prompts that nearly match cached ones", advice)
 
 
 def check_chat_and_streaming(workloads: Workloads, oracle: LogprobComparator) -> None:

@@ -33,6 +33,8 @@ _SINGLE_TOKEN_FACTOR = 60  # one garbage token among hundreds hardly moves the m
 # moved a healthy model's logprob by 1, would outweigh all the others of a short answer.
 _REROUTED_TOKEN = 3.0
 
+_SCORED_ONE_BY_ONE = 3  # tokens of each answer, where each costs a request for lack of prompt logprobs
+
 
 @dataclass(frozen=True)
 class LogprobDiff:
@@ -133,6 +135,11 @@ class LogprobComparator:
         """Fail unless generated tokens have the same logprobs when they are sent back as a prompt."""
         if not answers:
             raise HarnessError(f"There is no answer to compare for {subject}.")
+        if "logprobs" not in client.server.capabilities:
+            self.not_judged.append(f"logprobs of {subject}")
+            return
+        if "prompt_logprobs" not in client.server.capabilities:
+            answers = [_last_tokens(answer) for answer in answers]
         for rank in dict.fromkeys(answer.rank for answer in answers):
             own = [answer for answer in answers if answer.rank == rank]
             client.prefetch_logprobs([answer.sequence for answer in own], rank)
@@ -141,10 +148,17 @@ class LogprobComparator:
             diff = self.diff(_joined(seen), _joined(prefilled))
             first_tokens = self.diff([one[0] for one in seen], [one[0] for one in prefilled])
             where = ""
-            if first_tokens.within_noise:
+            if first_tokens.within_noise and "prompt_logprobs" in client.server.capabilities:
                 where = "The first token agrees, so decode steps look wrong. "
             against = "a teacher-forced pass over the same tokens"
             self.require_close(diff, subject + on_rank(rank), against, where + advice)
+
+
+def _last_tokens(answer: Completion) -> Completion:
+    """Return the answer with all but its end moved into the prompt."""
+    cut = max(0, len(answer.tokens) - _SCORED_ONE_BY_ONE)
+    prompt = answer.prompt + answer.tokens[:cut]
+    return Completion(prompt, answer.tokens[cut:], answer.logprobs[cut:], answer.text, answer.rank)
 
 
 def on_rank(rank: Rank) -> str:

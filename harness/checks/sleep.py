@@ -30,12 +30,13 @@ _IDLE_SECONDS = 300
 ByWorker = dict[str, dict[str, Any]]
 
 
-def check_sleep_cycles(workloads: Workloads, oracle: LogprobComparator) -> None:
-    """Run three cycles at level 2, or four at level 1. The last but one loads changed weights."""
+def check_sleep_cycles(workloads: Workloads, oracle: LogprobComparator, more_cycles: int = 0) -> None:
+    """Run three cycles at level 2 or four at level 1, and ``more_cycles``. One loads changed weights."""
     server, case = workloads.server, workloads.server.case
     cycles = _Cycles(workloads, oracle)
     reload = server.model_path if case.sleep == 2 else None
-    cycles.require_unchanged(reload)
+    for _ in range(1 + more_cycles):
+        cycles.require_unchanged(reload)
     if case.sleep == 1:  # a fault may show only in the second waking, and a reload would hide it
         cycles.require_unchanged(None)
     if server.site.node or not server.engine.reload_calls(case, server.model_path):

@@ -21,6 +21,8 @@ _SENTENCES = [
     "When {person} reached {place}, {other} had already sold {count} {goods}.",
 ]
 
+PLAIN_WORDS = "onto the mill"
+
 
 def document(words: int) -> str:
     """Return a text of this many words. A shorter document is the beginning of a longer one."""

@@ -5,14 +5,15 @@ A workload that several checks judge is sent once.
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 
 from harness.checks import text
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens, at_once
 from harness.engines.evidence import Limits
+from harness.services import completions
+from harness.services.errors import RequestFailed
 from harness.services.server import Server
 
 ANSWER_TOKENS = 6
@@ -61,6 +62,29 @@ class Workloads:
     def excerpt(self, start: int, length: int) -> Tokens:
         """Return a part of the document. Parts with different starts share no block of the prefix cache."""
         return self.document[start : start + length]
+
+    @cached_property
+    def words(self) -> dict[int, str]:
+        """Return a few tokens of plain letters with their text, from which a check can build any answer."""
+        body = {"prompt": text.PLAIN_WORDS, "add_special_tokens": False}
+        tokens = list(dict.fromkeys(completions.tokenize(self.server, body)))
+        # Behind another token, since some tokenizers drop the space that begins a text.
+        calls = [partial(self.client.detokenize, [tokens[0], token]) for token in tokens]
+        first = self.client.detokenize(tokens[:1])
+        return {token: both.removeprefix(first) for token, both in zip(tokens, at_once(calls), strict=True)}
+
+    @cached_property
+    def has_chat(self) -> bool:
+        """Return whether vLLM's own chat route can answer, which takes a chat template."""
+        if not {"chat", "api_server"} <= self.server.capabilities:
+            return False
+        try:
+            completions.tokenize(self.server, {"messages": [{"role": "user", "content": SINGLE_PROMPT}]})
+        except RequestFailed as refusal:
+            if "chat template" not in refusal.body:
+                raise
+            return False
+        return True
 
     def ask(self, prompt: Tokens, rank: Rank) -> Completion:
         return self.client.generate([prompt], ANSWER_TOKENS, rank)[0]
@@ -126,8 +150,5 @@ class Workloads:
         def send(batch: _Batch) -> list[Completion]:
             return self.client.generate(batch.prompts, batch.length, batch.rank, may_stop=batch.may_stop)
 
-        pool = ThreadPoolExecutor(len(batches))
-        try:
-            return [answer for answers in pool.map(send, batches) for answer in answers]
-        finally:
-            pool.shutdown(wait=False)  # after an interrupt, stopping the server ends the requests
+        replies = at_once([partial(send, batch) for batch in batches])
+        return [answer for answers in replies for answer in answers]

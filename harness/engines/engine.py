@@ -23,6 +23,7 @@ class Engine(ABC):
     release: Version | None = None  # what `releases:` is compared with
     warm_start: bool = False  # may be forked from an interpreter that has imported the engine
     honours_rank_pin: bool = True  # the X-data-parallel-rank header
+    mixes_token_masks: bool = True  # requests with different `allowed_token_ids` can share a batch
     wake_refusal: str = ""  # what the engine says when it refuses to wake
 
     @abstractmethod

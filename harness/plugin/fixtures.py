@@ -66,6 +66,12 @@ def planner(pytestconfig: pytest.Config) -> Planner:
 
 
 @pytest.fixture
+def tier(pytestconfig: pytest.Config) -> str:
+    """`pr`, `nightly` or `weekly`, for a check that does more when it has the time."""
+    return str(pytestconfig.option.tier)
+
+
+@pytest.fixture
 def progress(case: Case) -> Progress:
     """A function that shows the user a line while the check runs."""
     return partial(show_progress, case)

@@ -60,6 +60,7 @@ class FakeEngine:
     """What checks ask of an engine."""
 
     honours_rank_pin = True
+    mixes_token_masks = True
     wake_refusal = "NZ is on"
 
     def __init__(self) -> None:
@@ -126,9 +127,11 @@ class FakeServer(FakeRoutes, Server):
             return self.wake_up(set(query.get("tags", self.memory)))
         if url.path == "/collective_rpc" and request["method"] == "reload_weights":
             return self.load_weights(Path(*request["args"]))
+        if request.get("model", self.name) != self.name:
+            raise RequestFailed(path, 404, f"The model `{request['model']}` does not exist.")
         self.weights_hash = zlib.crc32(repr(self.tensors).encode())
         try:
-            reply = self.route(url.path, request, rank)
+            reply = self.route(path, request, rank)
         except ValueError as error:
             raise RequestFailed(path, 400, str(error)) from None
         if reply is None:
@@ -139,6 +142,17 @@ class FakeServer(FakeRoutes, Server):
         """Yield the whole answer as one event, and then "[DONE]"."""
         yield json.dumps(self.post(path, body, rank=rank))
         yield "[DONE]"
+
+    @contextlib.contextmanager
+    def abandon(self, path: str, body: object, *, rank: int | None = None) -> Iterator[None]:
+        """Count the request as running until the block ends, and answer nothing."""
+        request = cast(Json, body)
+        choices = request.get("n", 1)
+        if not isinstance(request["prompt"][0], int | str):
+            choices *= len(request["prompt"])
+        self.gauges["num_requests_running"] += choices
+        yield
+        self.gauges["num_requests_running"] -= choices
 
     def gather(self, method: str, *args: str) -> list[Json]:
         replies = []
@@ -160,6 +174,7 @@ class FakeServer(FakeRoutes, Server):
         used = sum(size for tag, size in self.memory.items() if tag not in self.asleep)
         replies: dict[str, Json] = {
             "npu_matrix_memory": {"used": used, "weights": 1000 * MIB, "offloaded": 0},
+            "npu_matrix_device_memory": {"used": used},
             "npu_matrix_weights": {"checksums": dict(self.tensors)},
             "npu_matrix_dummy_steps": {"steps": 0},
         }

@@ -264,3 +264,9 @@ def test_one_rerouted_token_is_forgiven_in_a_mixture_of_experts_alone():
     assert not passes([0, 0.01, 1], reroutes=False)
     assert not passes([0, 1, 1], reroutes=True)
     assert not passes([0, 0, 9], reroutes=True)
+
+
+def test_a_prompt_that_is_wholly_cached_must_be_right():
+    server = fake(prefix_caching=True, error=lambda step: step.decode and step.position == 33)
+    with pytest.raises(AssertionError, match="prompts that nearly match cached ones differ"):
+        judge(server, consistency.check_prefix_cache)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -101,10 +102,35 @@ def _forbid_in_capture(what: str) -> None:
         raise RuntimeError(f"{what} is not allowed while a graph is captured.")
 
 
+class Generator(torch.Generator):
+    """The CPU's generator, with the offset by which vLLM takes back a device generator's last draw."""
+
+    _state_before_draw: Any = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _generators[self._cdata] = self
+
+    def note_draw(self) -> None:
+        self._state_before_draw = self.get_state()
+
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> None:
+        if self._state_before_draw is not None:  # a step of prompt chunks alone may draw nothing
+            self.set_state(self._state_before_draw)
+
+
+# By the address of the C++ object, since a kernel is handed another Python object for it.
+_generators: WeakValueDictionary[int, Generator] = WeakValueDictionary()
+
+
 def _run_on_cpu(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Run any of torch's operators that device.cpp does not have."""
     if operator is torch.ops.aten._local_scalar_dense.default:
         _forbid_in_capture("Reading a tensor's value")
+    if (generator := kwargs.get("generator")) and generator._cdata in _generators:
+        _generators[generator._cdata].note_draw()
     # On the way to Python, the tensors that wrap a number became numbers again.
     values = list(args)
     for index, value in enumerate(args):

@@ -10,12 +10,13 @@ __version__ = "0+emulated"
 native.register_device(npu)
 
 # These register operators for the device, so they need its name.
-from npu_emulator import collectives, libraries  # noqa: E402, F401
+from npu_emulator import collectives, libraries, stream  # noqa: E402, F401
 from npu_emulator.kernels import attention, basic, experts, quantization, registry  # noqa: E402, F401
 
 globals().update(registry.PUBLIC)
 libraries.install()
 torch.version.cann = None
+torch.Generator = stream.Generator
 
 # Codes of data types that torch lacks. vllm-ascend only names them on this chip.
 int4, hifloat8, float8_e8m0fnu, float4_e2m1fn_x2 = 285, 290, 293, 296

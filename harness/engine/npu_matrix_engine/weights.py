@@ -26,6 +26,13 @@ class WeightMethods:
         sizes = {one.data_ptr(): one.numel() * one.element_size() for one in self.get_model().parameters()}
         return {**ascend.memory(sizes), "weights": sum(sizes.values())}
 
+    def npu_matrix_device_memory(self) -> dict[str, int]:
+        """Bytes `used` on the device. Unlike `npu_matrix_memory`, it needs no sleep mode."""
+        import torch
+
+        free, total = torch.npu.mem_get_info()
+        return {"used": total - free}
+
     def npu_matrix_dummy_steps(self) -> dict[str, int]:
         """Count the steps that this worker has run only to keep in step with other DP ranks."""
         if not hasattr(self, "_npu_matrix_dummy_steps"):

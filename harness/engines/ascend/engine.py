@@ -49,6 +49,7 @@ class AscendEngine(Engine):
         self._fetched: dict[str, Path] = {}
         self.release = self._release.version
         self.honours_rank_pin = self._release.has("rank_pin")
+        self.mixes_token_masks = self._release.has("mixed_token_masks")
 
     @classmethod
     def examine(cls, options: Options, diagnosis: Diagnosis) -> None:

@@ -103,6 +103,11 @@ features:
     releases: ">=0.12"
     source: vllm/entrypoints/**/*serving*.py
     has: X-data-parallel-rank
+  mixed_token_masks: # before, swapping two rows of the batch gave both the mask of one
+    says: Requests with different allowed_token_ids can share a batch
+    releases: ">=0.32"
+    source: vllm/v1/worker/*input_batch.py
+    lacks: allowed_token_ids_mask_cpu_tensor\[i1\],
   nnodes:
     says: One DP rank can span hosts
     releases: ">=0.12"

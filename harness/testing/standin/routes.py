@@ -1,17 +1,19 @@
 """vLLM's HTTP routes over a made-up model. The fake server and the stand-in both answer with them."""
 
 import itertools
+import random
 import threading
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from . import model
+
 Json = dict[str, Any]
 
 DEFAULT_LIMITS = {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 128, "block_size": 16}
-_COUNTERS = ("request_success", "generation_tokens", "prefix_cache_hits")
+_COUNTERS = ("request_success", "generation_tokens", "prefix_cache_hits", "num_preemptions")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class FakeRoutes:
         self.balancer: Iterator[int] = itertools.cycle(range(dp))
         self.dropped_blocks = 0  # from the end of each cache hit, as with EAGLE and MTP
         self.weights_hash = 0
+        self.gauges = {"kv_cache_usage_perc": 0.0, "num_requests_running": 0.0}
+        self._chance = random.Random(0)
         self._dp = dp
         self._counts: Counter[tuple[str, int]] = Counter()
         self._cached_blocks: set[tuple[int, ...]] = set()
@@ -47,25 +51,30 @@ class FakeRoutes:
 
     def answer(self, prompt: str, length: int) -> str:
         """Return the text that follows a prompt: ``length`` letters."""
-        text = prompt
+        tokens = list(map(ord, prompt))
         for _ in range(length):
-            text += chr(ord("a") + zlib.crc32(text.encode()) % 26)
-        return text[len(prompt) :]
+            tokens.append(model.likeliest(tokens))
+        return _text(tokens[len(prompt) :])
 
     def logprob(self, step: Step) -> float:
-        recent = step.tokens[max(0, step.position - 4) : step.position + 1]
-        return -zlib.crc32(repr(list(recent)).encode(), self.weights_hash) / 2**30
+        return model.logprob_of(step.tokens[step.position], step.tokens[: step.position], self.weights_hash)
 
     def metrics(self) -> str:
         lines = []
         for name, rank in itertools.product(_COUNTERS, range(self._dp)):
-            lines.append(f'vllm:{name}_total{{engine="{rank}"}} {self._counts[name, rank]}.0\n')
+            labels = f'engine="{rank}"' + ',finished_reason="length"' * (name == "request_success")
+            lines.append(f"vllm:{name}_total{{{labels}}} {self._counts[name, rank]}.0\n")
+        for name, value in self.gauges.items():
+            lines.append(f'vllm:{name}{{engine="0"}} {value}\n')
         return "".join(lines)
 
     def route(self, path: str, body: Json, rank: int | None) -> Json | str | None:
         """Return the reply to a request, or None if there is no such route."""
         prompt = body.get("prompt") or "".join(message["content"] for message in body.get("messages", ()))
         if path in ("/health", "/reset_prefix_cache"):
+            return ""
+        if path == "/reset_prefix_cache?reset_running_requests=true":
+            self._counts["num_preemptions", 0] += 1
             return ""
         if path == "/metrics":
             return self.metrics()
@@ -77,14 +86,20 @@ class FakeRoutes:
             return None
         if isinstance(prompt, str) or isinstance(prompt[0], int):
             prompt = [prompt]
-        choices = [self._complete(index, one, body, rank) for index, one in enumerate(prompt)]
-        usage = {"completion_tokens": sum(len(choice["token_ids"]) for choice in choices)}
+        for one in prompt:
+            if refusal := model.refusal(body, () if isinstance(one, str) else one):
+                raise ValueError(refusal)
+        copies = [one for one in prompt for _ in range(body.get("n", 1))]
+        choices = [self._complete(index, one, body, rank) for index, one in enumerate(copies)]
+        usage = {
+            "prompt_tokens": sum(len(choice["prompt_token_ids"]) for choice in choices[:: body.get("n", 1)]),
+            "completion_tokens": sum(len(choice["token_ids"]) for choice in choices),
+        }
         reply = {"choices": choices, "usage": usage}
         if path == "/v1/chat/completions":
-            [choice] = choices
-            content = [{"logprob": logprob} for logprob in choice["logprobs"]["token_logprobs"]]
-            choice |= {"message": {"content": choice["text"]}, "logprobs": {"content": content}}
-            reply["prompt_token_ids"] = choice["prompt_token_ids"]
+            for choice in choices:
+                choice |= {"message": {"content": choice["text"]}, "logprobs": _chat_logprobs(choice)}
+            reply["prompt_token_ids"] = choices[0]["prompt_token_ids"]
         self.requests.append(body)
         self.edit_reply(body, choices)
         return reply
@@ -95,28 +110,38 @@ class FakeRoutes:
         length = body.get("max_tokens", 16)
         if len(prompt) + length > self.reported_limits["max_model_len"]:
             raise ValueError(f"{len(prompt)} + {length} tokens exceed the maximum context length.")
-        answer = list(body.get("allowed_token_ids") or map(ord, self.answer(_text(prompt), length)))
+        samples = body.get("return_tokens_as_token_ids")
+        if samples:
+            seed = body.get("seed", -1)
+            chance = self._chance if seed == -1 else random.Random(seed + index)
+            generated = model.generate(prompt, body, self.weights_hash, chance)
+        else:
+            forced = body.get("allowed_token_ids") or list(map(int, body.get("logit_bias", ())))
+            answer = list(forced or map(ord, self.answer(_text(prompt), length)))
+            text = _text([*prompt, *answer] if body.get("echo") else answer)
+            generated = {"token_ids": answer, "text": text, "finish_reason": "length"}
         with self._lock:
             if rank is None:
                 rank = next(self.balancer)
             self._counts["request_success", rank] += 1
-            self._counts["generation_tokens", rank] += len(answer)
+            self._counts["generation_tokens", rank] += len(generated["token_ids"])
             self._counts["prefix_cache_hits", rank] += self._use_cache(prompt, rank)
 
-        tokens = [*prompt, *answer]
-        first = 0 if body.get("echo") else len(prompt)
-        logprobs = []
-        for position in range(first, len(tokens)):
+        tokens = [*prompt, *generated["token_ids"]]
+        logprobs, top = [], []
+        for position in range(0 if body.get("echo") else len(prompt), len(tokens)):
             step = Step(body, index, rank, tokens, position, decode=position > len(prompt))
             logprobs.append(self.logprob(step) + self.logprob_error(step))
-        return {
-            "index": index,
-            "text": _text(tokens[first:]),
-            "finish_reason": "length",
-            "prompt_token_ids": list(prompt),
-            "token_ids": answer,
-            "logprobs": {"token_logprobs": logprobs, "top_logprobs": [{"?": 0.0}] * len(logprobs)},
-        }
+            top.append(self._top_logprobs(step, logprobs[-1]))
+        scores = {"token_logprobs": logprobs, "top_logprobs": top}
+        return {"index": index, "prompt_token_ids": list(prompt), "logprobs": scores, **generated}
+
+    def _top_logprobs(self, step: Step, own: float) -> dict[str, float]:
+        count = step.body.get("top_logprobs", step.body.get("logprobs")) or 0
+        context = step.tokens[: step.position]
+        top = model.logprobs_of(model.likeliest_few(context, count), context, self.weights_hash)
+        top[step.tokens[step.position]] = own
+        return {f"token_id:{token}": logprob for token, logprob in top.items()}
 
     def _use_cache(self, prompt: Sequence[int], rank: int) -> int:
         """Cache the prompt's blocks, and return how many of its tokens were cached before."""
@@ -143,6 +168,15 @@ def worker_report(dp_rank: int, rank: int, sizes: Json, dtype: str, experts: int
         "dtype": dtype,
         "limits": limits,
     }
+
+
+def _chat_logprobs(choice: Json) -> Json:
+    content = []
+    for token, top in zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=False):
+        listed = [{"token": name, "logprob": logprob} for name, logprob in top.items()]
+        name = f"token_id:{token}"
+        content.append({"token": name, "logprob": top[name], "top_logprobs": listed})
+    return {"content": content}
 
 
 def _text(tokens: Sequence[int]) -> str:

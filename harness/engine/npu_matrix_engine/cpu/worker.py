@@ -9,7 +9,7 @@ from vllm._custom_ops import cpu_prepack_moe_weight
 from vllm.config import CompilationMode, ParallelConfig
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from npu_matrix_engine.cpu import kernels
+from npu_matrix_engine.cpu import kernels, sampling
 
 
 class Worker(CPUWorker):
@@ -32,6 +32,7 @@ class Worker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        sampling.install(self.model_runner)
         if self.parallel_config.pipeline_parallel_size > 1:
             # Stock vLLM makes the buffers between stages while warming up, which eager mode skips.
             self.model_runner.intermediate_tensors = self.get_model().make_empty_intermediate_tensors(

@@ -21,9 +21,9 @@ class Generation:
     def merge(self, by_rank: Sequence[Any]) -> Any:
         """Each rank of a replica samples for itself, and a trainer relies on their agreeing."""
         answers = {rank: outputs for rank, outputs in enumerate(by_rank) if outputs is not None}
-        tokens = {
-            rank: [list(one.outputs[0].token_ids) for one in outputs] for rank, outputs in answers.items()
-        }
+        tokens = {}
+        for rank, outputs in answers.items():
+            tokens[rank] = [list(answer.token_ids) for output in outputs for answer in output.outputs]
         first = min(answers)
         for rank in answers:
             if tokens[rank] != tokens[first]:

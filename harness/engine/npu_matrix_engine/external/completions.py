@@ -1,4 +1,4 @@
-"""OpenAI's completions, in terms of the offline `LLM`. No streaming, and one choice for each prompt."""
+"""OpenAI's completions, in terms of the offline `LLM`. It does not stream."""
 
 from __future__ import annotations
 
@@ -10,17 +10,10 @@ from vllm import SamplingParams
 from npu_matrix_engine.external.calls import Failure, Generation
 
 _SAMPLING = (
-    *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "allowed_token_ids", "seed"),
-    *(
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-    ),
-    "skip_special_tokens",
+    *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output"),
+    *("n", "seed", "temperature", "top_p", "top_k", "min_p", "allowed_token_ids"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("skip_special_tokens", "spaces_between_special_tokens"),
 )
 
 
@@ -59,10 +52,15 @@ class Completions:
         salt = {"cache_salt": body["cache_salt"]} if "cache_salt" in body else {}
         inputs = [{"prompt_token_ids": prompt, **salt} for prompt in prompts]
         outputs = self._generate(Generation(inputs, sampling, dp_rank))
-        return {
-            "choices": [self._choice(index, output, body) for index, output in enumerate(outputs)],
-            "usage": {"completion_tokens": sum(len(output.outputs[0].token_ids) for output in outputs)},
+        choices: list[dict[str, Any]] = []
+        for output in outputs:
+            for answer in output.outputs:
+                choices.append(self._choice(len(choices), output, answer, body))
+        usage = {
+            "prompt_tokens": sum(len(output.prompt_token_ids) for output in outputs),
+            "completion_tokens": sum(len(choice["token_ids"]) for choice in choices),
         }
+        return {"choices": choices, "usage": usage}
 
     def _render(self, body: dict[str, Any]) -> Any:
         options = {"add_generation_prompt": True, **body.get("chat_template_kwargs", {})}
@@ -80,6 +78,8 @@ class Completions:
 
     def _sampling(self, body: dict[str, Any]) -> Any:
         given = {name: body[name] for name in _SAMPLING if body.get(name) is not None}
+        if body.get("logit_bias"):
+            given["logit_bias"] = {int(token): bias for token, bias in body["logit_bias"].items()}
         logprobs = None if "messages" in body else body.get("logprobs")
         return SamplingParams(
             **{**self._defaults, "max_tokens": 16, **given},
@@ -87,11 +87,11 @@ class Completions:
             prompt_logprobs=logprobs if body.get("echo") else None,
         )
 
-    def _choice(self, index: int, output: Any, body: dict[str, Any]) -> dict[str, Any]:
-        answer = output.outputs[0]
+    def _choice(self, index: int, output: Any, answer: Any, body: dict[str, Any]) -> dict[str, Any]:
         choice = {
             "index": index,
             "finish_reason": answer.finish_reason,
+            "stop_reason": answer.stop_reason,
             "token_ids": list(answer.token_ids),
             "prompt_token_ids": output.prompt_token_ids,
         }

@@ -1,0 +1,11 @@
+# A KV cache of 24 blocks, which a few requests fill. So the scheduler must preempt and evict by itself.
+backend: cpu
+axes:
+  model: [tiny-qwen, tiny-deepseek]
+  parallel: [tp1, pp2]
+  graph: [eager]
+  cache:
+    small: {serve: {num-gpu-blocks-override: 24}}
+cover: {pr: none, nightly: each, weekly: all}
+serve:
+  max-num-batched-tokens: 128

@@ -1,0 +1,17 @@
+"""The server stays right, small and quick over time."""
+
+import pytest
+
+from harness.api import LogprobComparator, Workloads, check_batch_sizes, check_soak
+
+pytestmark = pytest.mark.check(tiers=("nightly", "weekly"))
+
+
+@pytest.mark.check(order=64)
+def test_batch_sizes(workloads: Workloads, oracle: LogprobComparator) -> None:
+    check_batch_sizes(workloads, oracle)
+
+
+@pytest.mark.check(order=65)
+def test_soak(workloads: Workloads, oracle: LogprobComparator, tier: str) -> None:
+    check_soak(workloads, oracle, steps=4000 if tier == "weekly" else 1000)
