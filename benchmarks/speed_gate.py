@@ -4,6 +4,7 @@ python -m benchmarks.speed_gate simulate
 python -m benchmarks.speed_gate real --equal 50 --ten 10 --five 10 --named 1 --answers 1 --bench-serve 1
 python -m benchmarks.speed_gate table
 python -m benchmarks.speed_gate checkouts
+python -m benchmarks.speed_gate probe
 
 `real` adds to a log, and skips what the log has. So repeat the command, with --within, to run it in pieces.
 """
@@ -20,7 +21,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.speed import real, simulation
-from benchmarks.speed.checkouts import compare_checkouts
+from benchmarks.speed.emulated import compare_checkouts, time_probe
 from benchmarks.speed.real import Entry
 from benchmarks.speed.simulation import Host
 from harness.speed.config import DEFAULT_SECONDS, DEFAULT_SLOWDOWN
@@ -121,7 +122,8 @@ def _table(entries: Sequence[Entry], replays: int) -> Iterator[str]:
         if entry["trial"] == "equal":
             equal_rounds += entry["rounds"]
     for name, trials in by_trial.items():
-        yield _row(f"{name} (load {fmean(entry['load'] for entry in trials):.0f})", trials)
+        slowdown, load = (fmean(entry[key] for entry in trials) for key in ("slowdown", "load"))
+        yield _row(f"{name} (measured {slowdown:.1%}, load {load:.0f})", trials)
     chance = random.Random(0)
     for slowdown, seconds in ((0, DEFAULT_SECONDS), (0.05, DEFAULT_SECONDS), (0.1, 60)):
         if equal_rounds and replays:
@@ -137,7 +139,7 @@ def _table(entries: Sequence[Entry], replays: int) -> Iterator[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["simulate", "real", "table", "checkouts"])
+    parser.add_argument("part", choices=["simulate", "real", "table", "checkouts", "probe"])
     parser.add_argument("--runs", type=int, default=200, help="for each simulated or replayed row")
     parser.add_argument("--log", type=Path, default=Path("results/speed_gate.jsonl"))
     parser.add_argument("--within", type=float, default=float("inf"), help="seconds that `real` may take")
@@ -148,6 +150,8 @@ def main() -> int:
     given = parser.parse_args()
     if given.part == "checkouts":
         return int(not compare_checkouts())
+    if given.part == "probe":
+        return time_probe()
     if given.part == "real":
         _run_real(given)
         return 0

@@ -74,8 +74,10 @@ class Servers:
                 self._time(server, work)
 
     def plant(self, fault: dict[str, float]) -> None:
-        for placement in (0, 1):
-            write_atomically(self._servers[MAIN, placement].site.scratch / "fault.json", json.dumps(fault))
+        """Give every server a file, since reading one takes time too."""
+        for (service, _), server in self._servers.items():
+            own = fault if service == MAIN else {}
+            write_atomically(server.site.scratch / "fault.json", json.dumps(own))
 
     def compare_speed(self, seconds: float) -> Entry:
         """Return our verdict with the time of every round, and then upstream's verdict."""

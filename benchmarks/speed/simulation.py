@@ -23,6 +23,8 @@ _SECONDS = {
     Round("decode", 64, 2, 16): 0.4,
 }
 
+_STRETCH = 60  # rounds
+
 Entry = dict[str, Any]
 
 
@@ -79,23 +81,24 @@ def in_turn(host: Host, slowdown: float, size: float, chance: random.Random) -> 
 def replay(
     rounds: Sequence[Entry], slowdown: float, size: float, seconds: float, chance: random.Random
 ) -> Entry:
-    """Return the verdict on rounds drawn from those of equal servers, with our times multiplied."""
-    by_work: dict[tuple[str, int], list[Entry]] = {}
-    for entry in rounds:
-        by_work.setdefault((entry["work"], entry["placement"]), []).append(entry)
+    """Return the verdict on rounds drawn from those of equal servers, with our times multiplied.
+
+    They are drawn in stretches, which keeps the host's slow spells. Any round may stand for any workload.
+    """
     works = []
     for name in dict.fromkeys(entry["work"] for entry in rounds):
         phase, _, batch = name.partition(", batch of ")
         works.append(Round(phase, int(batch), 0, 0))
     alternation = Alternation(works, size, seconds)
-    drawn: dict[int, dict[str, float]] = {}
+    drawn: list[dict[str, float]] = []
 
     def time_round(service: str, work: Round, seed: int) -> float:
-        if seed not in drawn:
+        if seed == len(drawn):
             # Either side may be ours, or the chance difference of this one sample would be in every run.
-            entry = chance.choice(by_work[work.name, alternation.placement])
-            ours, theirs = chance.sample([entry[MAIN], entry[OTHER]], 2)
-            drawn[seed] = {MAIN: ours * (1 + slowdown), OTHER: theirs}
+            ours, theirs = chance.sample([MAIN, OTHER], 2)
+            start = chance.randrange(len(rounds))
+            for entry in rounds[start : start + _STRETCH]:
+                drawn.append({MAIN: entry[ours] * (1 + slowdown), OTHER: entry[theirs]})
         return drawn[seed][service]
 
     return _run(alternation, time_round)

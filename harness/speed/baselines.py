@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 
 from harness.accuracy.baselines import FORMAT, PACKAGED, file_name, read_versioned
 from harness.documents import Schema, yaml_text
@@ -57,7 +57,7 @@ class SpeedBaseline(Schema):
     key: SpeedKey
     recorded: dict[str, str] = Field({}, description="When, and on which versions.")
     benchmarks: list[RecordedBenchmark] = []
-    seconds_to_start: list[Positive] = []
+    seconds_to_start: list[NonNegativeFloat] = []
     counts: Counts | None = None
 
     def find(self, name: str) -> RecordedBenchmark | None:

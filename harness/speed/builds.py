@@ -40,7 +40,8 @@ class Builds:
             first_card = len(self._deployment.lease.cards) - self.case.cards
         began = time.monotonic()
         server = self._deployment.start(name, self.starters[name], self.case, first_card)
-        self.seconds_to_start[name].append(round(time.monotonic() - began, 2))
+        if self._deployment.lease.cards:  # the server behind --url was up already
+            self.seconds_to_start[name].append(round(time.monotonic() - began, 2))
         return server
 
     def server(self, name: str, placement: int = 0) -> Server:

@@ -110,8 +110,9 @@ class SpeedEvaluator:
             if not unsettled:
                 break
         results = [result for each in by_benchmark.values() for result in each]
-        before = baseline.seconds_to_start if baseline else []
-        self._keep([*results, time_to_start(self._builds.seconds_to_start[MAIN], before, "baseline")])
+        self._keep(results)
+        if starts := self._builds.seconds_to_start[MAIN]:
+            self._keep([time_to_start(starts, baseline.seconds_to_start if baseline else [], "baseline")])
         self._conclude(results)
 
     def _measure(self, benchmarks: Sequence[Benchmark], launch: int) -> None:

@@ -6,8 +6,10 @@ slowdown of exactly `size` is measured as less in half of all runs.
 """
 
 import math
+import operator
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean, variance
 from typing import Literal
@@ -19,7 +21,10 @@ FEWEST_ROUNDS = 5  # of each workload, in each placement
 _TRIMMED = 0.2  # from each end, since a busy host delays a few rounds by a lot
 _EARLY_SWAP = 0.001  # the risk at which the first placement ends because it looks slower
 _FIRST_ERROR = 0.25  # times the size: the standard error at which the first placement has enough rounds
-_LOPSIDED = 0.6  # with this share of the other placement's error, more rounds in this one hardly help
+_LOPSIDED = 3  # the most times that one placement may have the rounds of the other
+_NOISY = 0.05  # the spread of one round's ratio
+_FEWEST_IF_NOISY = 20
+_MOST_LAGS = 12
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Risks:
     miss: float
 
 
-ROUNDS = Risks(false_alarm=0.0003, miss=0.01)  # looked at after every round
+ROUNDS = Risks(false_alarm=0.00005, miss=0.01)  # looked at after every round
 LAUNCHES = Risks(false_alarm=0.003, miss=0.05)  # looked at two or three times
 
 
@@ -72,11 +77,10 @@ class Estimate:
             return "failed"
         return "undecided"
 
-    def smallest_slowdown(self, size: float) -> float:
-        """Return the size if that was ruled out, or else the slowdown that would fail in 7 runs of 10."""
-        if self.decide(size) == "passed":
-            return size
-        return max(size, math.expm1(self.margin(self.risks.false_alarm) + self.margin(0.3)))
+    @property
+    def visible(self) -> float:
+        """Return the slowdown that would be significant in 7 runs of 10."""
+        return math.expm1(self.margin(self.risks.false_alarm) + self.margin(0.3))
 
 
 def trimmed_mean(values: Sequence[float]) -> Estimate:
@@ -91,8 +95,27 @@ def trimmed_mean(values: Sequence[float]) -> Estimate:
 
 
 def _average(estimates: Sequence[Estimate]) -> Estimate:
-    error = math.hypot(*(each.error for each in estimates)) / len(estimates)
-    return Estimate(fmean(each.mean for each in estimates), error, sum(each.freedom for each in estimates))
+    """Return the mean of independent estimates, with Satterthwaite's degrees of freedom."""
+    squares = sum(each.error**2 for each in estimates)
+    freedom = min(each.freedom for each in estimates)
+    if squares:
+        freedom = max(
+            freedom, int(1 / sum((each.error**2 / squares) ** 2 / each.freedom for each in estimates))
+        )
+    return Estimate(fmean(each.mean for each in estimates), math.sqrt(squares) / len(estimates), freedom)
+
+
+def _persistence(residuals: Sequence[float]) -> float:
+    """Return how much wider an error is because neighbouring rounds err alike (Newey and West).
+
+    On a busy host, one build can share a core with another program for seconds at a time.
+    """
+    squares = sum(each**2 for each in residuals)
+    lags = min(_MOST_LAGS, len(residuals) // 10)
+    total = squares
+    for lag in range(1, lags + 1):
+        total += 2 * (1 - lag / (lags + 1)) * sum(map(operator.mul, residuals, residuals[lag:]))
+    return math.sqrt(total / squares) if total > squares else 1
 
 
 def compare_launches(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
@@ -115,59 +138,67 @@ class PairedGate:
         self.size = size
         self.workloads = list(workloads)
         self._groups = groups
-        self._ratios: dict[tuple[str, int], list[float]] = {}
-        self._estimates: dict[tuple[str, int], Estimate] = {}
+        self._rounds: list[tuple[str, int, float]] = []  # workload, placement and ratio, in order of time
+        self._counts: Counter[tuple[str, int]] = Counter()
         self._our_times: dict[str, list[float]] = {}
+        self._cached: dict[str, Estimate] = {}
 
     def add(self, workload: str, placement: int, ours: float, theirs: float) -> None:
         """Take the seconds that each build needed for one round."""
+        self._rounds.append((workload, placement, math.log(ours / theirs)))
+        self._counts[workload, placement] += 1
         self._our_times.setdefault(workload, []).append(math.log(ours))
-        ratios = self._ratios.setdefault((workload, placement), [])
-        ratios.append(math.log(ours / theirs))
-        if len(ratios) >= FEWEST_ROUNDS:
-            self._estimates[workload, placement] = trimmed_mean(ratios)
+        self._cached.clear()
 
     def lacking(self, placement: int) -> list[str]:
         """Return the workloads that have too few rounds in this placement for any verdict."""
-        return [name for name in self.workloads if (name, placement) not in self._estimates]
+        return [name for name in self.workloads if self._counts[name, placement] < FEWEST_ROUNDS]
 
     def wanted(self, placement: int) -> list[str]:
         """Return the workloads that need another round in this placement. With none, swap or stop."""
-        if lacking := self.lacking(placement):
-            return lacking
+        if self.lacking(placement):
+            return self.workloads
         if self.lacking(1 - placement):
             return self._wanted_at_first(placement)
         if self.decide() != "undecided":
             return []
         wanted = []
         for name in self.workloads:
-            here, there = self._estimates[name, placement], self._estimates[name, 1 - placement]
-            if self.estimate(name).decide(self.size) == "undecided" and here.error > _LOPSIDED * there.error:
+            lopsided = self._counts[name, placement] >= _LOPSIDED * self._counts[name, 1 - placement]
+            if self.decision(name) == "undecided" and not lopsided:
                 wanted.append(name)
         return wanted
 
     def decide(self) -> Decision:
         if self.lacking(0) or self.lacking(1):
             return "undecided"
-        if all(self.estimate(name).decide(self.size) == "passed" for name in self.workloads):
+        if all(self.decision(name) == "passed" for name in self.workloads):
             return "passed"
         return "failed" if self.failures() else "undecided"
 
-    def failures(self) -> list[str]:
-        """Return the workloads and groups that are slower, the most certain first."""
-        certainty = {}
-        for name in (*self.workloads, *self._groups):
-            estimate = self.estimate(name)
-            if estimate.decide(self.size) == "failed":
-                certainty[name] = estimate.error / estimate.mean
-        return sorted(certainty, key=certainty.__getitem__)
-
-    def estimate(self, name: str, placements: Sequence[int] = (0, 1)) -> Estimate:
-        """Return the slowdown of a workload, or the mean slowdown of a group."""
-        estimates = []
+    def decision(self, name: str) -> Decision:
+        """Return the verdict on a workload or a group, if both placements have their share of rounds."""
         for workload in self._groups.get(name, [name]):
-            estimates += [self._estimates[workload, placement] for placement in placements]
-        return _average(estimates)
+            fewer, more = sorted(self._counts[workload, placement] for placement in (0, 1))
+            if fewer < self._fewest() or fewer * _LOPSIDED < more:
+                return "undecided"
+        return self.estimate(name).decide(self.size)
+
+    def failures(self) -> list[str]:
+        """Return the workloads and groups that are slower. The first is the best name for the slowdown."""
+        ranks = {}
+        for name in (*self.workloads, *self._groups):
+            estimate, members = self.estimate(name), self._groups.get(name, [name])
+            if self.decision(name) == "failed":
+                uneven = any(self.estimate(each).mean < estimate.mean / 2 for each in members)
+                ranks[name] = (uneven, -len(members), estimate.error / estimate.mean)
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def estimate(self, name: str) -> Estimate:
+        """Return the slowdown of a workload, or the mean slowdown of a group, in the placements so far."""
+        if name not in self._cached:
+            self._cached[name] = self._estimate(self._groups.get(name, [name]))
+        return self._cached[name]
 
     def rounds(self, workload: str) -> int:
         return len(self._our_times[workload])
@@ -176,11 +207,43 @@ class PairedGate:
         """Return our build's usual time for one round."""
         return math.exp(trimmed_mean(self._our_times[workload]).mean)
 
+    def _estimate(self, workloads: Sequence[str]) -> Estimate:
+        rounds = [each for each in self._rounds if each[0] in workloads]
+        ratios: dict[str, dict[int, list[float]]] = {name: {} for name in workloads}
+        for name, placement, ratio in rounds:
+            ratios[name].setdefault(placement, []).append(ratio)
+        estimates, centres, spreads = [], {}, {}
+        for name, by_placement in ratios.items():
+            means = {placement: trimmed_mean(values) for placement, values in by_placement.items()}
+            counts = {placement: len(values) for placement, values in by_placement.items()}
+            # The spread is that of both placements: a few rounds can agree by luck on a noisy host.
+            freedom = sum(each.freedom for each in means.values())
+            squares = sum(each.error**2 * counts[place] * each.freedom for place, each in means.items())
+            spreads[name] = math.sqrt(squares / freedom)
+            errors = [
+                max(each.error, spreads[name] / math.sqrt(counts[place])) for place, each in means.items()
+            ]
+            centres[name] = {placement: each.mean for placement, each in means.items()}
+            estimates.append(
+                Estimate(fmean(centres[name].values()), math.hypot(*errors) / len(errors), freedom)
+            )
+        residuals = []
+        for name, placement, ratio in rounds:
+            residuals.append(max(-spreads[name], min(spreads[name], ratio - centres[name][placement])))
+        average = _average(estimates)
+        return replace(average, error=average.error * _persistence(residuals))
+
+    def _fewest(self) -> int:
+        """Return how many rounds a placement needs. On a noisy host, a few can all fall in one slow spell."""
+        spread = fmean(self.estimate(name).error * math.sqrt(self.rounds(name)) for name in self.workloads)
+        return _FEWEST_IF_NOISY if spread > _NOISY else FEWEST_ROUNDS
+
     def _wanted_at_first(self, placement: int) -> list[str]:
         """No verdict is possible before the swap, so go on until it looks slower or is precise enough."""
+        if any(self._counts[name, placement] < self._fewest() for name in self.workloads):
+            return self.workloads
         for name in (*self.workloads, *self._groups):
-            estimate = self.estimate(name, [placement])
+            estimate = self.estimate(name)
             if estimate.mean > max(estimate.margin(_EARLY_SWAP), self.size / 2):
                 return []
-        goal = _FIRST_ERROR * self.size
-        return [name for name in self.workloads if self._estimates[name, placement].error > goal]
+        return [name for name in self.workloads if self.estimate(name).error > _FIRST_ERROR * self.size]

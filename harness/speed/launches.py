@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
 from harness.errors import Findings, HarnessError
-from harness.speed.gate import Estimate, compare_launches
+from harness.speed.gate import Decision, Estimate, compare_launches
 from harness.speed.load import Figures
 from harness.speed.measurement import THROUGHPUT, Measurement, Metric, Source
 
@@ -30,7 +30,8 @@ def judge_launches(
     result.against = source
     if result.higher_is_better:  # a rate is the inverse of a time
         ours, theirs = theirs, ours
-    return with_verdict(result, compare_launches(ours, theirs), size)
+    estimate = compare_launches(ours, theirs)
+    return with_verdict(result, estimate, estimate.decide(size), size)
 
 
 def judge_published(name: str, values: Sequence[float], published: float, size: float) -> Measurement:
@@ -45,11 +46,11 @@ def judge_published(name: str, values: Sequence[float], published: float, size: 
     return result
 
 
-def with_verdict(result: Measurement, estimate: Estimate, size: float) -> Measurement:
-    result.outcome = estimate.decide(size)
+def with_verdict(result: Measurement, estimate: Estimate, outcome: Decision, size: float) -> Measurement:
+    result.outcome = outcome
     result.slowdown = estimate.slowdown
     result.interval = estimate.interval
-    result.smallest_slowdown = estimate.smallest_slowdown(size)
+    result.smallest_slowdown = size if outcome == "passed" else max(size, estimate.visible)
     return result
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -111,13 +112,14 @@ class LoadGenerator:
     def _run(self, server: Server, benchmark: Benchmark, seed: str) -> Figures:
         chance = random.Random(f"{benchmark.name} {seed}")
         prefix = self._prompt(chance, benchmark.prefix)
+        salt = uuid.uuid4().hex  # the server behind --url may have had these prompts before
         requests = []
         for arrival in _arrivals(benchmark, chance):
             requests.append((arrival, prefix + self._prompt(chance, benchmark.input)))
 
         def send(request: tuple[float, list[int]]) -> tuple[float, float]:
             time.sleep(max(0.0, began + request[0] - time.perf_counter()))
-            return _time_stream(server, benchmark, request[1])
+            return _time_stream(server, benchmark, request[1], salt)
 
         began, used = time.perf_counter(), time.process_time()
         latencies = in_threads(send, requests, benchmark.concurrency)
@@ -148,10 +150,10 @@ def _arrivals(benchmark: Benchmark, chance: random.Random) -> list[float]:
     return [each / times[-1] * count / benchmark.rate for each in times]
 
 
-def _time_stream(server: Server, benchmark: Benchmark, prompt: list[int]) -> tuple[float, float]:
+def _time_stream(server: Server, benchmark: Benchmark, prompt: list[int], salt: str) -> tuple[float, float]:
     """Return the seconds until one request's first token, and until its last."""
     body = {"model": server.name, "prompt": prompt, "max_tokens": benchmark.output, **_FIXED_LENGTH}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, "cache_salt": salt}
     began = time.perf_counter()
     times, tokens = [], 0
     for event in server.stream(COMPLETIONS, body):
@@ -190,7 +192,9 @@ class OutsideLoad:
     """Measures how much of the cores other programs use, from when it is made."""
 
     def __init__(self, server: Server) -> None:
-        self._processes = [psutil.Process(), *server.process.processes()]
+        self._processes = {psutil.Process()}
+        for part in (server, *server.parts.values()):
+            self._processes.update(part.process.processes())
         self._cores = os.sched_getaffinity(0)
         self._began = time.monotonic()
         self._used = self._outside_seconds()

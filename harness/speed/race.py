@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from itertools import count
 
 from harness.errors import Findings
 from harness.services.deployment import MAIN
@@ -26,6 +25,7 @@ from harness.speed.measurement import Measurement
 
 _MOST_PLACEMENTS = 4  # each costs a launch of both builds
 _MOST_ROUNDS_IN_A_LAUNCH = 20  # in the order ABBA, where launches differ more than rounds do
+_ROUNDS_FOR_EACH_PASS = 100
 _WARM_UP_SEEDS = (-2, -1)
 _REPORT_SECONDS = 15
 
@@ -48,7 +48,7 @@ class Alternation:
         self.placements = 0  # that are done
         self.spent = 0.0  # seconds in rounds
         self._seconds = seconds
-        self._seeds = count()
+        self._seed = 0
         self._chance = random.Random()
 
     @property
@@ -64,17 +64,24 @@ class Alternation:
 
     def run_placement(self, time_round: TimeRound) -> None:
         """Time rounds until the builds should swap cards, or stop."""
-        limit = self._seconds if self.placements else self._seconds / 2
-        while wanted := self.gate.wanted(self.placement):
-            if self.spent >= limit and not self.gate.lacking(self.placement):
-                break
-            for name in wanted:
-                seed, seconds = next(self._seeds), {}
-                for service in self._chance.sample((MAIN, OTHER), 2):  # whoever goes second finds warm caches
-                    seconds[service] = time_round(service, self._rounds[name], seed)
-                self.gate.add(name, self.placement, seconds[MAIN], seconds[OTHER])
-                self.spent += seconds[MAIN] + seconds[OTHER]
+        self._run_rounds(time_round, self._seconds if self.placements else self._seconds / 2)
         self.placements += 1
+
+    def _run_rounds(self, time_round: TimeRound, limit: float) -> None:
+        while wanted := self.gate.wanted(self.placement):
+            # The more rounds there are, the longer a look at them takes, and the less one more changes.
+            for name in wanted * (1 + self._seed // _ROUNDS_FOR_EACH_PASS):
+                if self.spent >= limit and not self.gate.lacking(self.placement):
+                    return
+                self._run_round(name, time_round)
+
+    def _run_round(self, name: str, time_round: TimeRound) -> None:
+        seconds = {}
+        for service in self._chance.sample((MAIN, OTHER), 2):  # the first can disturb the second
+            seconds[service] = time_round(service, self._rounds[name], self._seed)
+        self.gate.add(name, self.placement, seconds[MAIN], seconds[OTHER])
+        self.spent += seconds[MAIN] + seconds[OTHER]
+        self._seed += 1
 
     def results(self) -> list[Measurement]:
         results = []
@@ -83,7 +90,7 @@ class Alternation:
             result = Measurement(workload=name, metric="time of a round", value=ours, against="other build")
             result.baseline = ours / math.exp(estimate.mean)
             result.rounds = self.gate.rounds(name)
-            results.append(with_verdict(result, estimate, self.gate.size))
+            results.append(with_verdict(result, estimate, self.gate.decision(name), self.gate.size))
         return results
 
     def finding(self) -> str | None:

@@ -80,12 +80,19 @@ class Bench:
         case = Case(matrix, {"model": matrix.axes["model"][0]})
         return TaskServer(case, self.folder / "run" / "cases" / f"m{next(self._numbers)}")
 
-    def evaluator(self, server, chip="cpu", recording=False, every_item=False):
+    def evaluator(self, server, chip="cpu", recording=False, every_item=False, against=None):
         self.scores, self.not_judged = [], []
         config = AccuracyConfig(
-            self._run_folder, self.baselines, chip, recording, every_item, "  HOW TO RECORD", {}
+            self._run_folder,
+            self.baselines,
+            chip,
+            recording,
+            every_item,
+            "  HOW TO RECORD",
+            {},
+            bool(against),
         )
-        return AccuracyEvaluator(server, config, lambda text: None, self.scores, self.not_judged)
+        return AccuracyEvaluator(server, config, lambda text: None, self.scores, self.not_judged, against)
 
     def check(self, server, **config):
         self.evaluator(server, **config).check()

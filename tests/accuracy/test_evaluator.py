@@ -413,3 +413,13 @@ def test_a_metric_too_low_to_fall_is_named_while_the_others_are_judged(bench):
     shutil.copytree(servers[0].folder / "recorded", bench.baselines)
     assert len(bench.check(servers[1])) == 3
     assert f"task everything: {METRIC} is too low to fall" in bench.not_judged
+
+
+def test_another_build_takes_the_place_of_the_baseline(bench):
+    theirs = bench.evaluator(bench.server(limit=100), against=dict).measure()
+    (score,) = bench.check(bench.server(limit=100), against=lambda: theirs)
+    assert (score.passed, score.against, score.lost) == (True, "other build", 0)
+    server = bench.server(limit=100)
+    server.is_wrong = lambda number: number % 2 == 0
+    with pytest.raises(Findings, match=r"Accuracy dropped.*\(other build\)"):
+        bench.check(server, against=lambda: theirs)

@@ -9,6 +9,7 @@ from typing import Any
 from npu_matrix_engine.cpu.worker import Worker
 
 _PREFILL_TOKENS = 8
+_ALWAYS_SECONDS = 0.001  # on a busy host, getting the core back takes a while, so both builds give it up
 
 
 def _planted(name: str) -> float:
@@ -27,8 +28,7 @@ class Delay:
 
         async def send_late(message: Any) -> None:
             if message["type"] == "http.response.start":
-                # Also with no fault: on a busy host, giving up the core has a cost of its own.
-                time.sleep(max(1e-6, _planted("every request") * (time.perf_counter() - began)))
+                time.sleep(_ALWAYS_SECONDS + _planted("every request") * (time.perf_counter() - began))
             await send(message)
 
         await self._app(scope, receive, send_late)

@@ -1,6 +1,7 @@
-"""Compares two checkouts of vllm-ascend on the emulated device, with the command that a user would type."""
+"""What the emulated device can show: two checkouts of vllm-ascend compared, and the cost of the probe."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from harness.engines.emulated.install import Emulator
+from harness.files import ENGINE_PATH
 from harness.results.record import load_run
 
 _MATRIX = {
@@ -41,3 +43,9 @@ def compare_checkouts() -> bool:
                 print(f"  {check.name} {check.outcome}: {check.message or check.measured}", flush=True)
             outcomes.append(case.outcome)
     return outcomes == ["passed", "failed"]
+
+
+def time_probe() -> int:
+    script = Path(__file__).with_name("injected") / "probe_cost.py"
+    env = {**os.environ, "PYTHONPATH": str(ENGINE_PATH), "ASCEND_RT_VISIBLE_DEVICES": "0"}
+    return subprocess.run([Emulator(None).python(), script], env=env, timeout=200).returncode
