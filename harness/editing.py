@@ -12,6 +12,7 @@ from harness.documents import OneLine, fold, yaml_text
 from harness.errors import HarnessError
 from harness.files import write_atomically
 
+_NEWLINE = re.compile(r"\r\n?|\n")
 _COMMENT = re.compile(r"#.*")
 
 
@@ -34,8 +35,8 @@ class Editor:
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
         self._bom = "\ufeff" if content.startswith(codecs.BOM_UTF8) else ""
-        self._newline = "\r\n" if "\r\n" in text else "\n"
-        self.text = text.replace("\r\n", "\n").removesuffix("\n") + "\n"
+        self._newline = first[0] if (first := _NEWLINE.search(text)) else "\n"
+        self.text = _NEWLINE.sub("\n", text).removesuffix("\n") + "\n"
 
     def save(self) -> None:
         """Replace the file, in UTF-8, with its line endings and permissions."""
@@ -92,9 +93,14 @@ class Editor:
         indent = " " * mapping.value[0][0].start_mark.column
         lines = [comment.strip() for comment in comments] + yaml_text({name: value}).splitlines()
         position = self._line_end(self._last_character(mapping))
-        self._replace(position, position, "".join(f"{indent}{line}\n" for line in lines))
-        if comments:
-            self.text = self.text.replace("".join(comments), "", 1)
+        added = "".join(f"{indent}{line}\n" for line in lines)
+        before, after = self.text[:position], self.text[position:]
+        left_behind = "\n" + "".join(comments)
+        if left_behind in before:
+            before = before.replace(left_behind, "\n", 1)
+        else:
+            after = f"\n{after}".replace(left_behind, "\n", 1)[1:]
+        self.text = before + added + after
 
     def _root(self) -> Node:
         try:

@@ -6,17 +6,29 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness.importer.importing import Report, import_files
+from harness.importer.schedule import Workflows
+from harness.matrix.case import TIERS
+from harness.matrix.settings import SOCS
 from harness.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="case files, or folders of them")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where the matrices go")
+    parser.add_argument(
+        "--workflows",
+        type=Path,
+        metavar="DIR",
+        help="a checkout, or its folder with nightly_config.yaml (default: the checkout that holds PATH)",
+    )
+    parser.add_argument("--tier", type=str.lower, choices=TIERS, help="for all files, over the workflows")
+    parser.add_argument("--soc", type=str.lower, choices=SOCS, help="for all files, over the workflows")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = import_files(arguments.paths, arguments.out)
+    workflows = Workflows(arguments.workflows, arguments.tier, arguments.soc)
+    report = import_files(arguments.paths, arguments.out, workflows)
     print(json.dumps(asdict(report), indent=2, default=str) if arguments.json else printable(_text(report)))
     return int(not report.imported or any(refused.needs_fixing for refused in report.refused))
 
@@ -24,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _text(report: Report) -> str:
     lines = []
     for imported in report.imported:
-        lines.append(f"imported {imported.file} as {imported.matrix}")
+        where = f"{' and '.join(imported.tiers)}, on {' and '.join(imported.socs) or 'any chip'}"
+        lines.append(f"imported {imported.file} as {imported.matrix} ({where})")
         lines += [f"  case {case['id']}" for case in imported.cases]
         lines += [f"  not carried over: {note}" for note in imported.notes]
     for refused in report.refused:

@@ -5,22 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from harness.engines.ascend.release import CUDAGRAPH_MODES
-from harness.matrix.parallel import Parallel
+from harness.matrix.parallel import ROLES, Parallel
 from harness.matrix.settings import OWNED, PLACEMENT_OPTIONS
 
 # Where a server listens and which hosts and cards it takes. The harness decides these for each run.
-_PLACEMENT = {
+PLACEMENT = {
     *("host", "port", *PLACEMENT_OPTIONS),
     *("SERVER_PORT", "ASCEND_RT_VISIBLE_DEVICES", "HCCL_IF_BASE_PORT"),
-    *("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"),
+    *("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE", "HCCL_IF_IP", "VLLM_HOST_IP"),
 }
 
-_MODELSCOPE = "VLLM_USE_MODELSCOPE"
 _GRAPHS = {mode: graph for graph, mode in CUDAGRAPH_MODES.items() if mode != "NONE"}
 _UNSUPPORTED_OPTIONS = {
-    "kv-transfer-config": "disaggregated prefill or a KV pool",
+    "kv-transfer-config": "a KV pool",
     "ec-transfer-config": "a disaggregated multimodal encoder",
-    "data-parallel-rank": "external data parallelism",
+    "data-parallel-rank": "external DP without disaggregated prefill",
     "config": "options in a separate file",
 }
 
@@ -35,11 +34,6 @@ class CannotImport(Exception):
 class Checkpoint(NamedTuple):
     source: str
     quantization: str | None
-    modelscope: str | None  # the variable's value, kept with the model since it says which hub has it
-
-    def entry(self) -> dict[str, Any]:
-        env = {_MODELSCOPE: self.modelscope} if self.modelscope is not None else {}
-        return {"source": self.source, "quantization": self.quantization, "env": env}
 
 
 @dataclass
@@ -49,21 +43,31 @@ class ImportedCase:
     name: str  # upstream's, of the case
     model: Checkpoint
     axes: dict[str, str | int]  # those that the case states
-    settings: dict[str, dict[str, Any]]  # serve, additional_config and env
+    settings: dict[str, Any]  # serve, additional_config and env; for a pair, also prefill, decode and proxy
     notes: list[str]  # what was not carried over
     tasks: list[dict[str, Any]] = field(default_factory=list)
+    benchmarks: list[dict[str, Any]] = field(default_factory=list)
+    images: bool = False  # whether it sends any
+    hardware: str = ""  # what the file says of its chip
+
+    @property
+    def max_model_len(self) -> int | None:
+        """Return the shortest context that any of its servers states."""
+        blocks = [self.settings, *(self.settings.get(role, {}) for role in ROLES)]
+        lengths = [block.get("serve", {}).get("max-model-len") for block in blocks]
+        return min((length for length in lengths if type(length) is int and length > 0), default=None)
 
 
 def case_from_options(
-    name: str, model: str, options: dict[str, Any], variables: dict[str, str]
+    name: str, model: str, options: dict[str, Any], variables: dict[str, str], *, in_pair: bool = False
 ) -> ImportedCase:
     for option, feature in _UNSUPPORTED_OPTIONS.items():
-        if option in options:
+        if option in options and not (in_pair and option == "kv-transfer-config"):
             raise CannotImport(f"{feature} (--{option}) is not supported")
-    serve = {key: value for key, value in options.items() if key not in _PLACEMENT}
-    env = {key: value for key, value in variables.items() if key not in _PLACEMENT}
+    serve = {key: value for key, value in options.items() if key not in PLACEMENT}
+    env = {key: value for key, value in variables.items() if key not in PLACEMENT}
     config = _take_object(serve, "additional-config")
-    checkpoint = Checkpoint(model, _take_quantization(model, serve), env.pop(_MODELSCOPE, None))
+    checkpoint = Checkpoint(model, _take_quantization(model, serve))
     case = ImportedCase(name, checkpoint, {}, {"serve": serve, "additional_config": config, "env": env}, [])
     _take_parallel(case, serve)
     _take_graph(case, serve, config)
@@ -103,16 +107,18 @@ def _take_nested(settings: dict[str, Any], key: str, inner: str) -> Any:
 
 
 def _take_parallel(case: ImportedCase, serve: dict[str, Any]) -> None:
-    if serve.get("prefill-context-parallel-size", 1) != 1:
-        raise CannotImport("prefill context parallelism takes more cards than a layout (DP x TP x PP) counts")
-    sizes = [serve.pop(f"{kind}-parallel-size", 1) for kind in ("data", "tensor", "pipeline")]
+    sizes = [
+        serve.pop(f"{kind}-parallel-size", 1) for kind in ("data", "tensor", "pipeline", "prefill-context")
+    ]
     if not all(type(size) is int and size > 0 for size in sizes):
-        raise CannotImport(f"the DP, TP and PP sizes are {sizes}, and each must be a whole number above 0")
-    dp, tp, pp = sizes
+        raise CannotImport(
+            f"the DP, TP, PP and PCP sizes are {sizes}, and each must be a whole number above 0"
+        )
+    dp, tp, pp, pcp = sizes
     ep = bool(serve.pop("enable-expert-parallel", False))
-    if ep and dp * tp == 1:
+    if ep and dp * tp * pcp == 1:
         case.notes.append("enable-expert-parallel is left out: with DP 1 and TP 1 it changes nothing")
-    case.axes["parallel"] = str(Parallel(dp, tp, pp, ep and dp * tp > 1))
+    case.axes["parallel"] = str(Parallel(dp, tp, pp, ep and dp * tp * pcp > 1, pcp))
 
 
 def _take_graph(case: ImportedCase, serve: dict[str, Any], config: dict[str, Any]) -> None:

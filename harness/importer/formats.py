@@ -37,17 +37,31 @@ def _without_nulls(written: Any) -> Any:
     return {key: value for key, value in written.items() if value is not None}
 
 
-class Benchmark(Upstream):
+class UpstreamBenchmark(Upstream):
     case_type: str
     dataset_conf: str = ""
     baseline: OneOrMany[float] = [1]  # a list: draft acceptance rates
+    threshold: float | None = None  # for accuracy, points; for speed, a ratio
+    dataset_path: str = ""
+    dataset_path_local: str = ""
+    num_prompts: int | None = Field(None, ge=0)
+    max_out_len: int = Field(0, ge=0)
+    batch_size: int | None = None
+    request_rate: float = 0  # 0: no limit
+    temperature: float = 0.6
+    input_throughput_baseline: float = 1
+    tpot_threshold: float | None = None
+
+    @property
+    def expected(self) -> float:
+        return max(self.baseline, default=1)
 
     @property
     def dataset(self) -> str:
         return self.dataset_conf.rpartition("/")[2]
 
 
-Benchmarks = Annotated[dict[str, Benchmark], BeforeValidator(_without_nulls)]
+Benchmarks = Annotated[dict[str, UpstreamBenchmark], BeforeValidator(_without_nulls)]
 # Upstream passes each value through str(), so a bare `false` reaches the engine as "False".
 Variables = dict[str, Annotated[str, BeforeValidator(lambda value: str(typed(value)))]]
 
@@ -59,6 +73,8 @@ class SingleNodeCase(Upstream):
     server_cmd: list[str] = []
     server_cmd_extra: list[str] = []
     service_mode: str = "openai"
+    pd_server_cmds: list[list[str]] = []  # each starts with the model
+    pd_server_envs: list[Variables] = []
     test_content: OneOrMany[str] = []
     benchmarks: Benchmarks = {}
 
@@ -74,18 +90,42 @@ class UpstreamDeployment(Upstream):
 
 class Disaggregation(Upstream):
     enabled: bool = False
+    prefiller_host_index: OneOrMany[int] = []
+    decoder_host_index: OneOrMany[int] = []
 
 
-class InternalDpFile(Upstream):
+class MultiNodeFile(Upstream):
     test_name: str = ""
     model: str = ""
     num_nodes: int | None = None
     npu_per_node: int | None = None
     dp_load_balancing: str = "internal"
     env_common: Variables = {}
+    test_content: OneOrMany[str] = []
+    benchmarks: Benchmarks = {}
+
+
+class InternalDpFile(MultiNodeFile):
     deployment: list[UpstreamDeployment] = Field(min_length=1)
     disaggregated_prefill: Disaggregation = Field(default_factory=Disaggregation)
-    benchmarks: Benchmarks = {}
+
+
+class Routing(Upstream):
+    type: str
+    groups: dict[str, OneOrMany[int]] = {}
+    proxy_script: str = ""
+
+
+class Template(Upstream):
+    envs: Variables = {}
+    server_cmd_template: list[str]
+
+
+class ExternalDpFile(MultiNodeFile):
+    model: str = Field(min_length=1)
+    routing: Routing
+    config: list[Variables]  # for each template, the values of its ${NAMES}
+    templates: list[Template] = Field(min_length=1)
 
 
 class UpstreamMetric(Upstream):

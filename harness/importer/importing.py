@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,12 +11,22 @@ from harness.documents import read_document
 from harness.errors import HarnessError, InputError
 from harness.files import write_atomically
 from harness.importer.cases import CannotImport, ImportedCase
-from harness.importer.formats import InternalDpFile, LmEvalFile, SingleNodeFile, other_key_notes
-from harness.importer.readers import internal_dp_case, lm_eval_case, single_node_case
-from harness.importer.writer import Labels, build_matrix, distinct, matrix_text
+from harness.importer.formats import (
+    ExternalDpFile,
+    InternalDpFile,
+    LmEvalFile,
+    SingleNodeFile,
+    other_key_notes,
+)
+from harness.importer.models import ImportedModels
+from harness.importer.readers import external_dp_case, internal_dp_case, lm_eval_case, single_node_case
+from harness.importer.schedule import Schedule, Workflows
+from harness.importer.sharing import without_empty
+from harness.importer.writer import Labels, build_matrix, catalog_text, distinct, matrix_text
 from harness.matrix.case import Case, id_part
+from harness.matrix.catalog import CATALOG_NAMES
 from harness.matrix.loading import matrix_files, read_matrix
-from harness.matrix.settings import UNSET
+from harness.matrix.settings import UNSET, merge
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,8 @@ class Imported:
     file: Path
     matrix: Path
     cases: list[dict[str, str]]  # upstream's `name`, and the `id` that it has now
+    tiers: list[str]
+    socs: list[str]
     notes: list[str]  # what was not carried over
     lines_before: int
     lines_after: int
@@ -41,18 +54,47 @@ class Report:
     imported: list[Imported] = field(default_factory=list)
     refused: list[Refused] = field(default_factory=list)
 
+    @contextmanager
+    def refusing(self, file: Path) -> Iterator[None]:
+        """Record an error in this block as the file's refusal, and go on."""
+        try:
+            yield
+        except CannotImport as error:
+            self.refused.append(Refused(file, str(error)))
+        except HarnessError as error:
+            self.refused.append(Refused(file, str(error), needs_fixing=True))
 
-def import_files(paths: Sequence[Path], out: Path) -> Report:
+
+@dataclass(frozen=True, eq=False)
+class _Draft:
+    """The cases of one file, and the matrix that they will become."""
+
+    file: Path
+    target: Path
+    cases: list[ImportedCase]
+
+
+def import_files(paths: Sequence[Path], out: Path, workflows: Workflows) -> Report:
     """Write a matrix in ``out`` for each file, and return what was imported and what was refused."""
     report = Report()
+    drafts = []
     for file, name in _named(matrix_files(paths)):
-        try:
+        with report.refusing(file):
             if cases := _read_cases(file, report.refused):
-                report.imported.append(_write_matrix(file, cases, out / f"{name}.yaml"))
-        except CannotImport as error:
-            report.refused.append(Refused(file, str(error)))
-        except HarnessError as error:
-            report.refused.append(Refused(file, str(error), needs_fixing=True))
+                drafts.append(_Draft(file, out / f"{name}.yaml", cases))
+    models = ImportedModels([draft.cases for draft in drafts], out)
+    texts = {}
+    with tempfile.TemporaryDirectory() as folder:
+        write_atomically(Path(folder, CATALOG_NAMES[0]), catalog_text(models.catalog))
+        for draft in drafts:
+            schedule = workflows.schedule(draft.file, draft.cases[0].hardware)
+            with report.refusing(draft.file):
+                imported, texts[draft] = _convert(draft, models, schedule, Path(folder))
+                report.imported.append(imported)
+    models.save([case for draft in texts for case in draft.cases])
+    for draft, text in texts.items():
+        if not draft.target.exists():
+            write_atomically(draft.target, text)
     return report
 
 
@@ -66,15 +108,15 @@ def _read_cases(file: Path, refused: list[Refused]) -> list[ImportedCase]:
     document = read_document(file)
     keys = document.data if isinstance(document.data, dict) else {}
     if "templates" in keys:
-        raise CannotImport(
-            "external data parallelism, with disaggregated prefill behind a proxy, is not supported"
-        )
+        return [external_dp_case(document.parse(ExternalDpFile))]
     if "deployment" in keys:
         return [internal_dp_case(document.parse(InternalDpFile))]
     if "model_name" in keys:
         return [lm_eval_case(document.parse(LmEvalFile))]
     if "test_cases" not in keys:
-        raise CannotImport("not a case file: it has none of the keys test_cases, deployment and model_name")
+        raise CannotImport(
+            "not a case file: it has none of the keys test_cases, deployment, templates and model_name"
+        )
     written, cases = document.parse(SingleNodeFile), []
     for test in written.test_cases:
         try:
@@ -85,42 +127,48 @@ def _read_cases(file: Path, refused: list[Refused]) -> list[ImportedCase]:
     return cases
 
 
-def _write_matrix(file: Path, cases: list[ImportedCase], target: Path) -> Imported:
-    matrix, rows = build_matrix(target.stem, cases)
-    notes = list(dict.fromkeys(note for case in cases for note in case.notes))
-    text = matrix_text(matrix, file.name, notes)
-    ids = _read_back(text, cases, rows)
-    try:
-        if not os.path.lexists(target):
-            write_atomically(target, text)
-        elif target.read_bytes() != text.encode():
-            raise HarnessError(f"{target} exists and differs. Move it away, or choose another --out.")
-    except OSError as error:
-        raise HarnessError(f"{target} cannot be written: {error.strerror}.") from None
+def _convert(
+    draft: _Draft, models: ImportedModels, schedule: Schedule, scratch: Path
+) -> tuple[Imported, str]:
+    """Return what a file becomes, and the text of its matrix."""
+    file, target, cases = draft.file, draft.target, draft.cases
+    block, model_names = models.of_matrix(cases)
+    body, rows = build_matrix(cases, model_names, [*map(models.own_settings, cases)], schedule.tiers)
+    head = {"backend": "ascend", "name": target.stem, "socs": schedule.socs}
+    notes = list(dict.fromkeys([*schedule.notes, *(note for case in cases for note in case.notes)]))
+    text = matrix_text(without_empty({**head, **body, "models": block}), file.name, notes)
+    ids = _read_back(scratch / "draft.yaml", text, cases, rows)
+    if os.path.lexists(target) and not (target.is_file() and target.read_bytes() == text.encode()):
+        raise HarnessError(f"{target} exists and differs. Move it away, or choose another --out.")
     names = [{"name": case.name, "id": case_id} for case, case_id in zip(cases, ids, strict=True)]
-    return Imported(file, target, names, notes, len(file.read_bytes().splitlines()), text.count("\n"))
+    lines = len(file.read_bytes().splitlines()), text.count("\n")
+    return Imported(file, target, names, schedule.tiers, schedule.socs, notes, *lines), text
 
 
-def _read_back(text: str, cases: list[ImportedCase], rows: list[Labels]) -> list[str]:
+def _read_back(draft: Path, text: str, cases: list[ImportedCase], rows: list[Labels]) -> list[str]:
     """Load the text as a matrix, check that each case has its settings, and return the case IDs."""
-    with tempfile.TemporaryDirectory() as folder:
-        draft = Path(folder, "draft.yaml")
-        write_atomically(draft, text)
-        try:
-            matrix = read_matrix(draft)
-        except InputError as error:
-            raise CannotImport(f"it would not load as a matrix: {error.cause}") from None
+    write_atomically(draft, text)
+    try:
+        matrix = read_matrix(draft)
+    except InputError as error:
+        raise CannotImport(f"it would not load as a matrix: {error.cause}") from None
     ids = []
     for case, row in zip(cases, rows, strict=True):
         values = {
             axis: next(v for v in values if v.label == row[axis]) for axis, values in matrix.axes.items()
         }
         loaded = Case(matrix, values)
-        read = {"serve": loaded.serve, "additional_config": loaded.additional_config, "env": loaded.env}
-        for section, settings in case.settings.items():
-            if changed := [key for key, value in settings.items() if read[section].get(key, UNSET) != value]:
-                raise CannotImport(
-                    f"a matrix cannot hold the value of {changed[0]} (there, null unsets a key)"
-                )
+        for server in loaded.roles.values() or [loaded]:
+            _require_settings(server, case)
         ids.append(loaded.id)
     return ids
+
+
+def _require_settings(server: Case, case: ImportedCase) -> None:
+    read = {"serve": server.serve, "additional_config": server.additional_config, "env": server.env}
+    for section, found in read.items():
+        wanted = case.settings.get(section, {})
+        if server.role:
+            wanted = merge(wanted, case.settings.get(server.role, {}).get(section, {}))
+        if changed := [key for key, value in wanted.items() if found.get(key, UNSET) != value]:
+            raise CannotImport(f"a matrix cannot hold the value of {changed[0]} (there, null unsets a key)")

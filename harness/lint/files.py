@@ -49,7 +49,7 @@ def lint_project(matrix_files: Sequence[Path], options: Options, baselines: Path
     for engine in open_engines(matrices, options):
         name = engine.platform.name
         report.engines[name] = engine.describe()
-        _lint_matrices(report, [m for m in matrices if m.backend == name], engine, baselines)
+        _lint_matrices(report, [m for m in matrices if m.backend == name], engine, options.soc, baselines)
     _lint_waivers(report, matrices, all_read=len(matrices) == len(matrix_files))
     _lint_baselines(report, baselines)
     if (pools_file := own_folders().pools).exists():
@@ -92,8 +92,10 @@ def _is_launched(finding: Finding, case: Case) -> bool:
     return value is not None
 
 
-def _lint_matrices(report: LintReport, matrices: list[Matrix], engine: Engine, baselines: Path) -> None:
-    layers = [layer for matrix in matrices for layer in layers_that_apply(matrix, engine)]
+def _lint_matrices(
+    report: LintReport, matrices: list[Matrix], engine: Engine, soc: str | None, baselines: Path
+) -> None:
+    layers = [layer for matrix in matrices for layer in layers_that_apply(matrix, engine, soc)]
     for findings in engine.lint(layers).values():
         report.findings += findings
     if engine.platform.name == "cpu" and not engine.python.exists():  # only Ascend has snapshots
@@ -121,11 +123,11 @@ def _lint_plans(report: LintReport, matrices: list[Matrix], engine: Engine) -> N
             _lint_plans(report, others, engine)
 
 
-def layers_that_apply(matrix: Matrix, engine: Engine) -> list[Layer]:
-    """Return the layers that `releases:` and `socs:` allow on this release and chip."""
+def layers_that_apply(matrix: Matrix, engine: Engine, soc: str | None) -> list[Layer]:
+    """Return the layers for this release, and for the chip if one is named. What is dead is dead on all."""
 
     def applies(layer: Layer) -> bool:
-        return not layer.settings.rules_out(engine.release, engine.platform.soc)
+        return not layer.settings.rules_out(engine.release, soc)
 
     if not applies(matrix.layer):
         return []

@@ -41,7 +41,9 @@ def fix_settings(matrices: Sequence[Matrix], options: Options) -> list[Finding]:
             raise HarnessError(
                 "--fix deletes what one release does not read, and none is installed. Name it with --release."
             )
-        for change in _changes([m for m in matrices if m.backend == engine.platform.name], engine):
+        for change in _changes(
+            [m for m in matrices if m.backend == engine.platform.name], engine, options.soc
+        ):
             group = groups[change.layer.document.path.resolve(), change.keys]
             # A model of the catalog comes once for each matrix. If any of them forbids the move, that stands.
             if change.target is None or change.path(()) not in group:
@@ -63,8 +65,8 @@ def _is_packaged(file: Path) -> bool:
     return file.is_relative_to(SHIPPED.resolve() / "matrices") and SHIPPED.resolve() != Path.cwd()
 
 
-def _changes(matrices: list[Matrix], engine: Engine) -> Iterator[_Change]:
-    found = engine.lint([layer for matrix in matrices for layer in layers_that_apply(matrix, engine)])
+def _changes(matrices: list[Matrix], engine: Engine, soc: str | None) -> Iterator[_Change]:
+    found = engine.lint([layer for matrix in matrices for layer in layers_that_apply(matrix, engine, soc)])
     for matrix in matrices:
         layers = matrix.layers()
         for layer in layers:
@@ -90,7 +92,7 @@ def _changes_of(dead: DeadSetting, layer: Layer, layers: list[Layer]) -> Iterato
 
 
 def _meeting(layer: Layer, layers: list[Layer]) -> Iterator[Layer]:
-    """Yield the layers that one server can have with this one: not those of other roles or sibling values."""
+    """Yield the layers that one server can have with this one: none of another role or value."""
     for other in layers:
         if layer.role and other.role not in ("", layer.role):
             continue

@@ -25,17 +25,22 @@ def declared_models(document: Document, own: dict[str, Model]) -> Declared:
 
     Later ones replace earlier: the packaged catalog, ./matrices, the one beside the matrix, its own block.
     """
+    declared: Declared = {}
+    for entry in catalog_models(document.path.parent) + _entries(own, document):
+        _check_name(entry, declared)
+        declared[entry.id_part] = _completed(entry, declared) if entry.parsed.like else entry
+    return declared
+
+
+def catalog_models(matrix_folder: Path) -> list[Value]:
+    """Return the entries of every catalog that a matrix in this folder reads, in that order."""
     entries = []
-    folders = (SHIPPED / "matrices", own_folders().matrices, document.path.parent)
+    folders = (SHIPPED / "matrices", own_folders().matrices, matrix_folder)
     for folder in dict.fromkeys(folder.resolve() for folder in folders):
         for name in CATALOG_NAMES:
             if os.path.lexists(folder / name):
                 entries += read_catalog(folder / name)
-    declared: Declared = {}
-    for entry in entries + _entries(own, document):
-        _check_name(entry, declared)
-        declared[entry.id_part] = _completed(entry, declared) if entry.parsed.like else entry
-    return declared
+    return entries
 
 
 def find_model(name: str, declared: Declared) -> Value | None:

@@ -22,6 +22,7 @@ class Model(Limited):
     layers: int | None = Field(None, gt=0)
     experts: int | None = Field(None, ge=0, description="Routed experts; 0 for a dense model.")
     mla: bool = Field(False, description="Multi-head latent attention.")
+    images: bool = Field(False, description="It reads images.")
     weights_gib: float | None = Field(None, gt=0, description="The size of the checkpoint.")
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], Lowered] = "bfloat16"
     quantization: Word | None = Field(None, description="A ModelSlim scheme, such as w8a8 or w4a8.")

@@ -139,7 +139,7 @@ class Planner:
         """Return what two cases must share to run as one. A check or a waiver can aim at any axis value."""
         built_in = case.values["model"].id_part, case.parallel, case.graph, case.nz
         own = frozenset((axis, value.id_part) for axis, value in case.values.items() if axis not in DEFAULTS)
-        return built_in, own, self._what_it_tests(case)
+        return built_in, own, self._what_it_tests(case), tuple(case.benchmarks)
 
     def _check_unique_id(self, case: Case) -> None:
         """Refuse an ID that any combination of another matrix also has, whichever tier would pick it."""

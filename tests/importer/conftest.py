@@ -21,3 +21,15 @@ def cli(capsys):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def import_case(cli, tmp_path, out):
+    """Imports a single-node file of one case, for the report."""
+
+    def run(command, **keys):
+        case = {"name": "one", "model": "example/m", "envs": {}, "server_cmd": command, **keys}
+        (tmp_path / "one.yaml").write_text(json.dumps({"test_cases": [case]}))
+        return cli("import", tmp_path / "one.yaml", "--out", out)[1]
+
+    return run

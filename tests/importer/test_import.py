@@ -8,21 +8,10 @@ import yaml
 from harness.cli.main import main
 from harness.documents import read_document
 from harness.importer.writer import matrix_text
+from harness.matrix.loading import read_matrix
 from tests.importer.conftest import RELEASE
 
 CASES = Path(__file__).with_name("cases")
-
-
-@pytest.fixture
-def import_case(cli, tmp_path, out):
-    """Imports a single-node file of one case, for the report."""
-
-    def run(command, **keys):
-        case = {"name": "one", "model": "example/m", "envs": {}, "server_cmd": command, **keys}
-        (tmp_path / "one.yaml").write_text(json.dumps({"test_cases": [case]}))
-        return cli("import", tmp_path / "one.yaml", "--out", out)[1]
-
-    return run
 
 
 def test_the_matrix_has_axes_says_shared_settings_once_and_plans_only_the_original_cases(cli, out):
@@ -34,35 +23,34 @@ def test_the_matrix_has_axes_says_shared_settings_once_and_plans_only_the_origin
         1,
         1,
     ]
-    for tier in ("pr", "weekly"):
-        _, plan = cli("plan", "--matrix", out, "--tier", tier, *RELEASE)
-        assert [case["id"] for case in plan["cases"]] == [
-            "lantern_9b_w8a8-tp2-acl_decode-nz2-lantern_9b",
-            "lantern_9b_w8a8-tp2-default-nz1-lantern_9b",
-            "lantern_9b_w8a8-tp2-eager-nz1-lantern_9b",
-        ]
-    assert [(each["case"], each["reason"]) for each in report["refused"]] == [
-        ("Lantern-9B-pictures", "a multimodal case (it sends images) is not supported")
+    _, plan = cli("plan", "--matrix", out, "--tier", "weekly", *RELEASE)
+    assert [case["id"] for case in plan["cases"]] == [
+        "lantern_9b_w8a8-tp2-acl_decode-nz2-draft-lantern_9b",
+        "lantern_9b_w8a8-tp2-default-nz1-plain-lantern_9b",
+        "lantern_9b_w8a8-tp2-eager-nz1-eager-lantern_9b",
+        "lantern_9b_w8a8_aime25_gsm8k-tp2-default-nz1-default-lantern_9b",
     ]
+    assert report["refused"] == []
 
 
-def test_what_is_not_carried_over_is_reported_kept_in_the_file_and_never_a_gate(out, capsys):
+def test_what_is_not_carried_over_is_reported_and_kept_in_the_file(out, capsys):
     main(["import", str(CASES), "--out", str(out)])
     printed, text = capsys.readouterr().out, (out / "lantern_9b.yaml").read_text()
     for note in (
-        "benchmark speed: throughput is not measured",
-        "benchmark unmeasured: baseline 1 is a placeholder",
-        "benchmark maths: baseline 91 was measured with AISBench's prompts",
-        "no lm-eval equivalent",
+        "benchmark unknown: the length of the prompts in 'photographs' is unknown",
+        "benchmark unmeasured: its baseline is a placeholder",
+        "benchmark maths: its score of 91 is of AISBench's prompts",
+        "lm-eval has no equivalent of riddles_gen",
         "--max-num-seqs is given twice",
         "prompts has no counterpart",
+        "no workflow schedules it",
     ):
         assert note in printed
         assert note in text.replace("\n#  ", "")
-    assert "tasks" not in yaml.safe_load(text)["models"]["lantern-9b-w8a8"]
     assert "node 1 differs in gpu-memory-utilization" in printed
+    assert "LD_LIBRARY_PATH depends on the host" in printed
     assert "task arc_easy: acc,none of 0 is a placeholder" in printed
-    assert "Imported: 6 case(s) from 4 file(s)" in printed
+    assert "Imported: 8 case(s) from 5 file(s)" in printed
 
 
 def test_an_lm_eval_score_gates_with_the_prompts_that_it_was_measured_with(cli, out):
@@ -91,10 +79,11 @@ def test_dead_settings_are_kept_for_lint(cli, out):
 @pytest.mark.parametrize(
     ("command", "keys", "reason"),
     [
-        (["--kv-transfer-config", "{}"], {}, "disaggregated prefill"),
+        (["--kv-transfer-config", "{}"], {}, "a KV pool"),
         (["--seed", "1"], {"kv_pool": {"type": "x"}}, "a KV pool"),
         ([], {"service_mode": "epd"}, "disaggregated multimodal encoder"),
-        (["-pcp", "2"], {}, "prefill context parallelism"),
+        ([], {"service_mode": "pd", "pd_server_cmds": [["m"]]}, "two commands"),
+        ([], {"service_mode": "pd", "pd_server_cmds": [["m"], ["m"]]}, "no --kv-transfer-config"),
         (["-tp", "$TP"], {}, "whole number"),
         (["-cc", '{"cudagraph_mode": "NONE"}'], {}, "no value of the graph axis"),
         (["--additional-config", '{"a": '], {}, "not valid JSON"),
@@ -128,7 +117,7 @@ def test_an_edited_matrix_is_never_overwritten(cli, out):
     assert [cli("import", CASES / "Pebble-2B.yaml", "--out", out)[0] for _ in range(2)] == [0, 0]
     (out / "pebble_2b.yaml").write_text("my edits")
     code, report = cli("import", CASES, "--out", out)
-    assert (code, (out / "pebble_2b.yaml").read_text(), len(report["imported"])) == (1, "my edits", 3)
+    assert (code, (out / "pebble_2b.yaml").read_text(), len(report["imported"])) == (1, "my edits", 4)
     assert "pebble_2b.yaml exists and differs" in json.dumps(report["refused"])
 
 
@@ -137,7 +126,8 @@ def test_files_of_one_name_both_survive(cli, tmp_path, out):
         (tmp_path / folder).mkdir()
         shutil.copy(CASES / file, tmp_path / folder / "Models.yaml")
     cli("import", tmp_path / "nightly", tmp_path / "weekly", "--out", out)
-    assert len(cli("plan", "--matrix", out, *RELEASE)[1]["cases"]) == 2
+    for tier in ("nightly", "weekly"):
+        assert len(cli("plan", "--matrix", out, "--tier", tier, "--release", "0.23.0")[1]["cases"]) == 1
 
 
 def test_a_broken_file_is_named_with_its_line_and_the_rest_is_imported(cli, tmp_path, out):
@@ -158,3 +148,46 @@ def test_text_that_looks_like_yaml_survives_inside_brackets(tmp_path, text):
     matrix = {"axes": {}, "serve": {"words": [text, text], "config": {text: text}}}
     (tmp_path / "m.yaml").write_text(matrix_text(matrix, "source", []))
     assert read_document(tmp_path / "m.yaml").data == matrix
+
+
+def test_a_pair_has_its_layout_its_graphs_and_each_role_only_what_is_its_own(cli, out):
+    cli("import", CASES / "Orchard-pair.yaml", "--out", out)
+    matrix = yaml.safe_load((out / "orchard_pair.yaml").read_text())
+    assert matrix["axes"]["parallel"] == "2p_dp2_tp2_pcp4_ep_d_dp16_tp2_ep"
+    assert matrix["axes"]["graph"] == "p_eager_d_acl_decode"
+    assert matrix["serve"]["kv-transfer-config"]["kv_connector_extra_config"] == {"use_ascend_direct": True}
+    assert matrix["decode"] == {"serve": {"max-model-len": 132096}}
+    assert (matrix["env"], matrix["socs"]) == ({"HCCL_BUFFSIZE": 1024}, ["a3"])
+
+
+def test_a_proxy_is_kept_only_where_the_relay_cannot_do_its_work(cli, tmp_path, out):
+    text = (CASES / "Orchard-pair.yaml").read_text()
+    for name in ("layerwise", "usual"):
+        (tmp_path / f"{name}.yaml").write_text(text.replace("groups:", f"proxy_script: {name}.py, groups:"))
+        cli("import", tmp_path / f"{name}.yaml", "--out", out)
+    assert read_matrix(out / "layerwise.yaml").layer.settings.proxy[0] == "{checkout}/layerwise.py"
+    assert read_matrix(out / "usual.yaml").layer.settings.proxy is None
+
+    recompute = """- '--additional-config={"recompute_scheduler_enable": true}'"""
+    (tmp_path / "again.yaml").write_text(text.replace("- --max-model-len=132096", recompute))
+    cli("import", tmp_path / "again.yaml", "--out", out)
+    assert read_matrix(out / "again.yaml").layer.settings.proxy[0].endswith("proxy_server_example.py")
+
+
+def test_what_files_share_goes_once_into_the_catalog_which_keeps_its_own_text(cli, out):
+    out.mkdir()
+    (out / "models.yaml").write_text(mine := "models:\n  # Ours.\n  mine: {source: a/b}\n")
+    for _ in range(2):
+        assert cli("import", *CASES.glob("Orchard*"), "--out", out)[0] == 0
+    added = "  orchard-moe:\n    source: example/Orchard-MoE\n    env:\n      HCCL_BUFFSIZE: 1024\n"
+    assert (out / "models.yaml").read_text() == mine + added
+    for matrix in out.glob("orchard*"):
+        assert "HCCL_BUFFSIZE" not in matrix.read_text()
+
+
+def test_a_model_that_a_catalog_has_already_is_not_replaced(cli, out):
+    out.mkdir()
+    (out / "models.yaml").write_text(mine := "models: {orchard-moe: {source: a/b}}\n")
+    cli("import", *CASES.glob("Orchard*"), "--out", out)
+    assert (out / "models.yaml").read_text() == mine
+    assert read_matrix(out / "orchard_pair.yaml").axes["model"][0].parsed.source == "example/Orchard-MoE"

@@ -77,6 +77,10 @@ additional_config:
         ("serve: {gone_thing: 1, seed: 1}", "serve: {seed: 1}"),
         ("ENV: {VLLM_ASCEND_ENABLE_MLAPO: '1'}", "additional_config:\n  enable_mlapo: 1"),
         ("env: {vllm-use-modelscope: true, A: 1}", "env: {A: 1, VLLM_USE_MODELSCOPE: true}"),
+        (
+            "additional_config:\n    refresh: true\nenv:\n  VLLM_ASCEND_ENABLE_MLAPO: 0  # why\n  A: 1",
+            "additional_config:\n    refresh: true\n    # why\n    enable_mlapo: 0\nenv:\n  A: 1",
+        ),
         # The value that the engine has been reading stands.
         (
             "env: {VLLM_ASCEND_ENABLE_MLAPO: 1}\nadditional_config: {enable_mlapo: false}",
@@ -126,10 +130,11 @@ def test_a_typo_is_left_to_its_author(fix, setting):
     assert (text, len(report["findings"]), report["fixed"]) == (AXES + setting, 1, [])
 
 
-def test_a_catalog_keeps_its_link_mode_bom_and_line_endings(tmp_path):
+@pytest.mark.parametrize("newline", [b"\r\n", b"\r"])
+def test_a_catalog_keeps_its_link_mode_bom_and_line_endings(tmp_path, newline):
     catalog = tmp_path / "shared.txt"
-    kept = codecs.BOM_UTF8 + b"models:\r\n  mine:\r\n    source: a/b\r\n"
-    catalog.write_bytes(kept + b"    env: {VLLM_USE_V1: 1}\r\n")
+    kept = codecs.BOM_UTF8 + b"models:\n  mine:\n    source: a/b\n".replace(b"\n", newline)
+    catalog.write_bytes(kept + b"    env: {VLLM_USE_V1: 1}" + newline)
     catalog.chmod(0o600)
     (tmp_path / "models.yaml").symlink_to(catalog)
     for name in "ab":
@@ -150,3 +155,7 @@ def test_each_role_of_a_pair_is_fixed_by_itself(fix):
     decode = "decode: {additional_config: {enable_mlapo: 0}}\n"
     text, _ = fix(axes + "prefill: {env: {VLLM_ASCEND_ENABLE_MLAPO: 1}}\n" + decode)
     assert text == axes + "prefill: {additional_config: {enable_mlapo: 1}}\n" + decode
+
+
+def test_a_matrix_for_another_chip_is_fixed_too(fix):
+    assert fix(AXES + "socs: a5\nenv: {VLLM_USE_V1: 1}\n")[0] == AXES + "socs: a5\n"

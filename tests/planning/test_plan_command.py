@@ -116,3 +116,10 @@ def test_a_pair_shows_each_server_and_a_dead_setting_of_its_prefiller(plan_of):
         "decode": False,
     }
     assert len(case["findings"]) == 1
+
+
+def test_cases_that_differ_only_in_their_benchmarks_both_run(plan_of, tmp_path):
+    axes = "axes: {model: qwen3-8b}\n"
+    benchmarks = "benchmarks: {name: long, input: 9, output: 9, concurrency: 1}"
+    (tmp_path / "other.yaml").write_text(f"backend: ascend\nname: timed\n{axes}{benchmarks}")
+    assert len(json.loads(plan_of(axes, "--json"))["cases"]) == 2

@@ -29,7 +29,15 @@ test_cases:
     envs: {<<: [*envs, *old]}
     server_cmd: *server_cmd
     benchmarks:
-      speed: {case_type: performance, dataset_conf: gsm8k/gsm8k_gen_perf, baseline: 812.5}
+      speed: &speed
+        case_type: performance
+        dataset_path: example/text-in1000-bs400
+        max_out_len: 500
+        batch_size: 16
+        num_prompts: 64
+        request_rate: 0
+        baseline: 812.5
+      unknown: {<<: *speed, dataset_path: example/photographs}
       unmeasured: {case_type: accuracy, dataset_conf: aime2025/aime2025_gen, baseline: 1}
       maths: {case_type: accuracy, dataset_conf: gsm8k/gsm8k_gen_0_shot, baseline: 91}
       riddles: {case_type: accuracy, dataset_conf: riddles/riddles_gen, baseline: 40}
