@@ -14,7 +14,7 @@ import pytest
 
 from harness.cli.run import run_pytest
 from harness.diagnose.narrow import Answer, Narrowing, answer
-from harness.engines.detect import open_engine
+from harness.engines.detect import open_engine, open_other_engine, open_platform
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
@@ -65,6 +65,9 @@ def _answer_for_bisect(arguments: argparse.Namespace) -> Answer:
     like = None
     if arguments.like:
         like = _failure_in(arguments.like, arguments.case)
+    if arguments.against:  # it is the same at every commit
+        options = engine_options(arguments)
+        open_other_engine(options, arguments.against, open_platform(options))
     if arguments.project:
         os.chdir(arguments.project)
     try:

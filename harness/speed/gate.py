@@ -127,6 +127,30 @@ def compare_launches(ours: Sequence[float], theirs: Sequence[float]) -> Estimate
     return Estimate(fmean(sides[0]) - fmean(sides[1]), error, freedom, LAUNCHES)
 
 
+class _Pooled:
+    """One workload's rounds. The placements share a spread, since a few rounds can agree by luck."""
+
+    def __init__(self, ratios: dict[int, list[float]]) -> None:
+        self._counts = {placement: len(values) for placement, values in ratios.items()}
+        self._means = {placement: trimmed_mean(values) for placement, values in ratios.items()}
+        self._freedom = sum(each.freedom for each in self._means.values())
+        squares = 0.0
+        for placement, each in self._means.items():
+            squares += each.error**2 * self._counts[placement] * each.freedom
+        self._spread = math.sqrt(squares / self._freedom)
+
+    def estimate(self) -> Estimate:
+        errors = []
+        for placement, each in self._means.items():
+            errors.append(max(each.error, self._spread / math.sqrt(self._counts[placement])))
+        mean = fmean(each.mean for each in self._means.values())
+        return Estimate(mean, math.hypot(*errors) / len(errors), self._freedom)
+
+    def residual(self, placement: int, ratio: float) -> float:
+        """Return how far a round is from the mean, kept within one spread."""
+        return max(-self._spread, min(self._spread, ratio - self._means[placement].mean))
+
+
 class PairedGate:
     """Judges rounds in which two running builds do the same work in turn.
 
@@ -178,7 +202,7 @@ class PairedGate:
 
     def decision(self, name: str) -> Decision:
         """Return the verdict on a workload or a group, if both placements have their share of rounds."""
-        for workload in self._groups.get(name, [name]):
+        for workload in self.members(name):
             fewer, more = sorted(self._counts[workload, placement] for placement in (0, 1))
             if fewer < self._fewest() or fewer * _LOPSIDED < more:
                 return "undecided"
@@ -188,7 +212,7 @@ class PairedGate:
         """Return the workloads and groups that are slower. The first is the best name for the slowdown."""
         ranks = {}
         for name in (*self.workloads, *self._groups):
-            estimate, members = self.estimate(name), self._groups.get(name, [name])
+            estimate, members = self.estimate(name), self.members(name)
             if self.decision(name) == "failed":
                 uneven = any(self.estimate(each).mean < estimate.mean / 2 for each in members)
                 ranks[name] = (uneven, -len(members), estimate.error / estimate.mean)
@@ -197,8 +221,12 @@ class PairedGate:
     def estimate(self, name: str) -> Estimate:
         """Return the slowdown of a workload, or the mean slowdown of a group, in the placements so far."""
         if name not in self._cached:
-            self._cached[name] = self._estimate(self._groups.get(name, [name]))
+            self._cached[name] = self._estimate(self.members(name))
         return self._cached[name]
+
+    def members(self, name: str) -> list[str]:
+        """Return the workloads of a group, or else the one of this name."""
+        return self._groups.get(name, [name])
 
     def rounds(self, workload: str) -> int:
         return len(self._our_times[workload])
@@ -212,25 +240,9 @@ class PairedGate:
         ratios: dict[str, dict[int, list[float]]] = {name: {} for name in workloads}
         for name, placement, ratio in rounds:
             ratios[name].setdefault(placement, []).append(ratio)
-        estimates, centres, spreads = [], {}, {}
-        for name, by_placement in ratios.items():
-            means = {placement: trimmed_mean(values) for placement, values in by_placement.items()}
-            counts = {placement: len(values) for placement, values in by_placement.items()}
-            # The spread is that of both placements: a few rounds can agree by luck on a noisy host.
-            freedom = sum(each.freedom for each in means.values())
-            squares = sum(each.error**2 * counts[place] * each.freedom for place, each in means.items())
-            spreads[name] = math.sqrt(squares / freedom)
-            errors = [
-                max(each.error, spreads[name] / math.sqrt(counts[place])) for place, each in means.items()
-            ]
-            centres[name] = {placement: each.mean for placement, each in means.items()}
-            estimates.append(
-                Estimate(fmean(centres[name].values()), math.hypot(*errors) / len(errors), freedom)
-            )
-        residuals = []
-        for name, placement, ratio in rounds:
-            residuals.append(max(-spreads[name], min(spreads[name], ratio - centres[name][placement])))
-        average = _average(estimates)
+        pooled = {name: _Pooled(by_placement) for name, by_placement in ratios.items()}
+        residuals = [pooled[name].residual(placement, ratio) for name, placement, ratio in rounds]
+        average = _average([each.estimate() for each in pooled.values()])
         return replace(average, error=average.error * _persistence(residuals))
 
     def _fewest(self) -> int:

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from harness.errors import Findings, HarnessError
 from harness.speed.gate import Decision, Estimate, compare_launches
 from harness.speed.load import Figures
-from harness.speed.measurement import THROUGHPUT, Measurement, Metric, Source
+from harness.speed.measurement import THROUGHPUT, Measurement, Metric, Source, percent
 
 Series = dict[tuple[str, Metric], list[float]]  # by workload and metric
 
@@ -74,6 +74,6 @@ def too_noisy(results: Sequence[Measurement], size: float, advice: str) -> Harne
     visible = max(result.smallest_slowdown or size for result in results)
     lines = [
         f"The host is too noisy to judge speed: a slowdown of {size:.1%} is neither shown nor ruled out. "
-        f"This run could see {visible:.1%}. {advice}"
+        f"This run could see {percent(visible)}. {advice}"
     ]
     return HarnessError("\n  ".join(lines + [str(result) for result in results]))

@@ -36,6 +36,11 @@ _UNITS = {
 }
 
 
+def percent(smallest_slowdown: float) -> str:
+    """Return the share as text. From a few noisy launches it can be huge, and its digits mean nothing."""
+    return "over 100%" if smallest_slowdown > 1 else f"{smallest_slowdown:.1%}"
+
+
 class Measurement(BaseModel):
     """A measured figure, what it was compared with, and the result. Shares are fractions: 0.05 is 5%."""
 
@@ -71,5 +76,5 @@ class Measurement(BaseModel):
         if self.slowdown:
             text += f", {abs(self.slowdown):.1%} {'worse' if self.slowdown > 0 else 'better'}"
         if self.smallest_slowdown is not None:
-            text += f"; could see a slowdown of {self.smallest_slowdown:.1%}"
+            text += f"; could see a slowdown of {percent(self.smallest_slowdown)}"
         return text

@@ -84,13 +84,17 @@ class Alternation:
         self._seed += 1
 
     def results(self) -> list[Measurement]:
+        slower = [name for worst in self.gate.failures()[:1] for name in self.gate.members(worst)]
         results = []
         for name in self._rounds:
+            outcome = self.gate.decision(name)
+            if outcome == "undecided" and name in slower:  # its group shows what it cannot show alone
+                outcome = "failed"
             estimate, ours = self.gate.estimate(name), 1000 * self.gate.our_seconds(name)
             result = Measurement(workload=name, metric="time of a round", value=ours, against="other build")
             result.baseline = ours / math.exp(estimate.mean)
             result.rounds = self.gate.rounds(name)
-            results.append(with_verdict(result, estimate, self.gate.decision(name), self.gate.size))
+            results.append(with_verdict(result, estimate, outcome, self.gate.size))
         return results
 
     def finding(self) -> str | None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.cli.main import main
 from harness.engines.detect import open_other_engine, open_platform
 from harness.errors import Findings, HarnessError
 from harness.planning.options import SPEED_OPTIONS, declare, to_argv
@@ -59,7 +60,7 @@ def test_a_slow_card_neither_fails_a_build_nor_hides_its_slowdown(world, card):
 
 def test_a_noisy_host_is_an_error_that_says_what_it_could_see(world):
     world.noise, world.config = 0.5, replace(world.config, seconds=5)
-    with pytest.raises(HarnessError, match=r"too noisy to judge speed.* could see \d+\.\d%"):
+    with pytest.raises(HarnessError, match=r"too noisy to judge speed.* could see (over )?[\d.]+%"):
         world.against().check_speed()
 
 
@@ -168,3 +169,7 @@ def test_against_must_name_a_program(tmp_path):
     assert str(open_other_engine(options, sys.executable, platform).python) == sys.executable
     with pytest.raises(HarnessError, match=f"--against {tmp_path}: not a program"):
         open_other_engine(options, str(tmp_path), platform)
+
+
+def test_a_wrong_against_aborts_a_bisection(tmp_path):
+    assert main(["narrow", "--case", "any", "--backend", "cpu", "--against", str(tmp_path)]) == 128
