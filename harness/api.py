@@ -26,7 +26,16 @@ from harness.checks.soak import check_batch_sizes, check_soak
 from harness.checks.workloads import Workloads
 from harness.engines.evidence import Limits
 from harness.errors import Findings, HarnessError, require
+from harness.features.adapters import check_adapters
+from harness.features.blocks import check_context_parallel, check_hybrid_attention
+from harness.features.grammars import check_grammars
+from harness.features.images import check_images
+from harness.features.proofs import check_proofs
+from harness.features.rebalancing import check_rebalancing
+from harness.features.speculation import check_speculation, check_speculation_lasts, check_verification
+from harness.features.tools import check_parsers
 from harness.matrix.case import Case
+from harness.matrix.features import Features
 from harness.references.choice import Choice
 from harness.references.data import Reference
 from harness.references.language import check_language
@@ -84,4 +93,17 @@ __all__ = [  # noqa: RUF022
     "check_soak",
     "check_transferred_kv",
     "check_wake_is_refused",
+    # Which features a case has, and the bodies of their checks.
+    "Features",
+    "check_adapters",
+    "check_context_parallel",
+    "check_grammars",
+    "check_hybrid_attention",
+    "check_images",
+    "check_parsers",
+    "check_proofs",
+    "check_rebalancing",
+    "check_speculation",
+    "check_speculation_lasts",
+    "check_verification",
 ]

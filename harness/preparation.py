@@ -10,6 +10,7 @@ from harness.accuracy.lm_eval_proxy import DatasetUnavailable, running_lm_eval
 from harness.accuracy.plan import plan_task, select_tasks
 from harness.cards.leases import HostLock
 from harness.config import RunConfig
+from harness.engines.companions import fetch_companions
 from harness.engines.engine import Engine
 from harness.errors import HarnessError
 from harness.lint.files import findings_by_case
@@ -88,6 +89,7 @@ class Preparation(ExitStack):
             self._unavailable[source] = error
             raise
         confirm_dtype(case, folder)
+        fetch_companions(case, folder, self._engine)
 
     def load_tasks(self, case: Case) -> None:
         """Load the model's tasks, and confirm that each can be compared with its baseline."""

@@ -10,9 +10,11 @@ axes:
     external_dp:
       decode:
         serve: {data-parallel-external-lb: true}
+      proves: {config: {parallel_config.data_parallel_external_lb: true}}
     ngram:
       serve:
         speculative-config: {method: ngram, num_speculative_tokens: 3, prompt_lookup_max: 3, prompt_lookup_min: 1}
+      proves: {config: {speculative_config.method: ngram}}
 cover: {pr: none, nightly: each, weekly: pairwise}
 exclude:
   - decoder: external_dp

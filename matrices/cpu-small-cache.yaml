@@ -5,7 +5,9 @@ axes:
   parallel: [tp1, pp2]
   graph: [eager]
   cache:
-    small: {serve: {num-gpu-blocks-override: 24}}
+    small:
+      serve: {num-gpu-blocks-override: 24}
+      proves: {config: {cache_config.num_gpu_blocks_override: 24}}
 cover: {pr: none, nightly: each, weekly: all}
 serve:
   max-num-batched-tokens: 128

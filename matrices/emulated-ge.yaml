@@ -9,10 +9,12 @@ axes:
   variant:
     default:
       additional_config: {ascend_scheduler_config: {enabled: true}}
+      proves: {config: {scheduler_config.scheduler_cls: vllm_ascend.core.scheduler.AscendScheduler}}
     multistream_mla:
       additional_config:
         ascend_scheduler_config: {enabled: true}
         torchair_graph_config: {enable_multistream_mla: true}
+      proves: {config: {ascend_config.torchair_graph_config.enable_multistream_mla: true}}
     v1_scheduler: {}
 cover: {pr: none, nightly: each, weekly: all}
 include:

@@ -14,3 +14,4 @@ serve:
   max-num-seqs: 64
   compilation-config: {cudagraph_capture_sizes: [4, 16, 32, 64]}
 env: {VLLM_ASCEND_ENABLE_MATMUL_ALLREDUCE: 1, HCCL_BUFFSIZE: 500}
+proves: {uses: MatmulAllreduceRowParallelOp}

@@ -32,6 +32,27 @@ models:
   tiny-deepseek-bf16: {like: tiny-deepseek, dtype: bfloat16}
   tiny-qwen-w8a8: {like: tiny-qwen-bf16, generated: qwen3_w8a8, quantization: w8a8}
   tiny-qwen-moe-w8a8: {like: tiny-qwen-moe, generated: qwen3_moe_w8a8, dtype: bfloat16, quantization: w8a8}
+  # For the features of docs/features.md.
+  tiny-llama: {like: tiny-qwen, generated: llama, model_type: llama, family: llama}
+  tiny-deepseek-mtp: {like: tiny-deepseek-v3, generated: deepseek_mtp}
+  tiny-qwen-tools:
+    like: tiny-qwen
+    generated: qwen3_tools
+    serve:
+      enable-auto-tool-choice: true
+      tool-call-parser: hermes
+      reasoning-parser: qwen3
+      structured-outputs-config: {backend: xgrammar, disable_any_whitespace: true} # or it pads JSON for ever
+  tiny-gemma: {like: tiny-qwen, generated: gemma3_text, model_type: gemma3_text, family: gemma, hybrid: true}
+  tiny-qwen-next:
+    like: tiny-qwen
+    generated: qwen3_next
+    model_type: qwen3_next
+    experts: 2
+    hybrid: true
+    dtype: bfloat16 # the only one that its CPU kernels take
+    serve: {max-model-len: 1024}
+  tiny-idefics: {like: tiny-qwen, generated: idefics3, model_type: idefics3, family: idefics, images: true}
   smollm2-135m:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
     family: smollm

@@ -13,3 +13,4 @@ serve:
   max-model-len: 4096
   max-num-seqs: 64
   compilation-config: {cudagraph_capture_sizes: [4, 16, 32, 64]}
+proves: {config: {parallel_config.distributed_executor_backend: ray}}

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.accuracy.lm_eval_proxy import Doc, Prompt, Request, Response
+from harness.accuracy.lm_eval_proxy import Doc, ImageRequest, Prompt, Request, Response
 from harness.errors import HarnessError
 from harness.services import completions
 from harness.services.completions import CHAT, COMPLETIONS
@@ -110,8 +110,11 @@ class LmEvalClient:
             body = {"prompt": request.prompt, "add_special_tokens": self._add_bos_token} | options
             text = self._choice(COMPLETIONS, body)["text"]
         else:
+            body = request.prompt | options
+            if isinstance(request, ImageRequest):
+                body = request.with_images(body)
             # A reasoning model that runs out of tokens while it thinks has no content.
-            text = self._choice(CHAT, request.prompt | options)["message"]["content"] or ""
+            text = self._choice(CHAT, body)["message"]["content"] or ""
         if not isinstance(text, str):
             raise TypeError(f"its text is {text!r}")
 

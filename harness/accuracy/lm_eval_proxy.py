@@ -54,6 +54,19 @@ class Request:
 
 
 @dataclass(frozen=True)
+class ImageRequest(Request):
+    """A chat whose last message begins with images, as lm-eval's API models send it."""
+
+    images: tuple[str, ...] = ()  # data URLs
+
+    def with_images(self, chat: dict[str, Any]) -> dict[str, Any]:
+        *earlier, last = chat["messages"]
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in self.images]
+        content = [*parts, {"type": "text", "text": last["content"]}]
+        return chat | {"messages": [*earlier, last | {"content": content}]}
+
+
+@dataclass(frozen=True)
 class Doc:
     """One item of a task. It has a request for each choice, and for each repeat."""
 

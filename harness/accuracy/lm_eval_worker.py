@@ -4,7 +4,9 @@ It loads tasks with lm-eval's own prompts, filters and metrics, and grades one i
 No other process imports this module: lm-eval is large, and a task's code may import torch.
 """
 
+import base64
 import hashlib
+import io
 import json
 import os
 import random
@@ -40,6 +42,7 @@ from harness.accuracy.lm_eval_proxy import (
     AggregateMetric,
     DatasetUnavailable,
     Doc,
+    ImageRequest,
     Request,
     Response,
     TaskInfo,
@@ -138,7 +141,11 @@ class LoadedTask:
             grading.append((subtask.VERSION, subtask.config.filter_list, subtask.config.metric_list))
         values: list[object] = [grading]
         for doc in self._docs:
-            values.append(([vars(request) for request in doc.requests], doc.target))
+            # The bytes of an image depend on the version of its encoder.
+            asked = [
+                {name: value for name, value in vars(one).items() if name != "images"} for one in doc.requests
+            ]
+            values.append((asked, doc.target))
         if sampled:
             values.append("a seed for each request")  # scores from one shared seed do not pair with these
         digest = hashlib.sha256()
@@ -256,7 +263,12 @@ def _load_dataset_cache_first(load_dataset: Callable[..., T], path: str, *args: 
 
 def _build_requests(subtask: Any, task: Task) -> None:
     if getattr(subtask, "MULTIMODAL", False):
-        raise HarnessError(f"{subtask.task_name} has images or audio; only text is supported.")
+        if subtask.config.doc_to_audio or subtask.get_config("output_type") != "generate_until":
+            raise HarnessError(
+                f"{subtask.task_name} has audio, or scores choices about images. Neither works."
+            )
+        if not task.apply_chat_template:
+            raise HarnessError("images can only be sent in a chat. Set apply_chat_template: true.")
     if getattr(subtask, "UNSAFE_CODE", False) and not task.confirm_run_unsafe_code:
         raise HarnessError("it runs code that the model writes. Allow it with confirm_run_unsafe_code: true.")
     if task.gen_kwargs and subtask.get_config("output_type") == "generate_until":
@@ -288,7 +300,10 @@ def _doc(subtask: Any, instances: list[Any], repeats: int) -> Doc:
     requests = []
     for instance in instances:
         prompt, *rest = instance.args
-        if instance.request_type == "generate_until":
+        if getattr(subtask, "MULTIMODAL", False):
+            images = _data_urls(rest[1]["visual"])
+            request: Request = ImageRequest("generate_until", prompt, gen_kwargs=rest[0], images=images)
+        elif instance.request_type == "generate_until":
             request = Request("generate_until", prompt, gen_kwargs=rest[0])
         else:
             request = Request(instance.request_type, prompt, *rest)
@@ -296,6 +311,15 @@ def _doc(subtask: Any, instances: list[Any], repeats: int) -> Doc:
     first = instances[0]
     target = str(subtask.doc_to_target(first.doc))
     return Doc(f"{subtask.task_name}#{first.doc_id}", tuple(requests) * repeats, target)
+
+
+def _data_urls(images: Any) -> tuple[str, ...]:
+    urls = []
+    for image in images if isinstance(images, list) else [images]:
+        file = io.BytesIO()
+        image.convert("RGBA" if image.has_transparency_data else "RGB").save(file, "PNG")  # it has no CMYK
+        urls.append(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
+    return tuple(urls)
 
 
 _METHODS: dict[str, Callable[..., object]] = {

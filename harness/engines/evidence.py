@@ -64,6 +64,8 @@ class Evidence(_Reported):
     tp: ProcessGroup
     pp: ProcessGroup
     dp: ProcessGroup
+    dcp: ProcessGroup | None = None  # decode and prefill context parallelism
+    pcp: ProcessGroup | None = None
     experts: Experts | None
     compiled_models: int
     dtype: str

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.matrix.case import Case
+from harness.matrix.features import in_model_folder
 from harness.matrix.parallel import DECODE, EXTERNAL_DP, PREFILL, TRANSFER, Parallel
 from harness.matrix.settings import merge_all
 
@@ -189,7 +190,8 @@ def vllm_launch(
     }
     # Each extra API server costs start-up time, and hides the others' requests from /metrics.
     defaults = {"api-server-count": 1} if parallel.dp > 1 else {}
-    written = {**case.serve, "additional-config": case.additional_config or None}
+    serve = in_model_folder(case.serve, context.model_path)
+    written = {**serve, "additional-config": case.additional_config or None}
     of_node = context.node.options(parallel) if context.node else {}
     of_part = context.part.options(case, context) if context.part else {}
     merged = merge_all([defaults, dict(default_options), written, ours, dict(options), of_node, of_part])

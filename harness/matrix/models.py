@@ -22,6 +22,7 @@ class Model(Limited):
     layers: int | None = Field(None, gt=0)
     experts: int | None = Field(None, ge=0, description="Routed experts; 0 for a dense model.")
     mla: bool = Field(False, description="Multi-head latent attention.")
+    hybrid: bool = Field(False, description="Linear or sliding-window attention beside full attention.")
     images: bool = Field(False, description="It reads images.")
     weights_gib: float | None = Field(None, gt=0, description="The size of the checkpoint.")
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], Lowered] = "bfloat16"
@@ -57,6 +58,8 @@ def facts_from_config(config: dict[str, Any]) -> dict[str, Any]:
         # The keys that vLLM reads, in transformers_utils/model_arch_config_convertor.py.
         "experts": _count(shape, "num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts"),
         "mla": bool(shape.get("kv_lora_rank")),
+        "hybrid": _is_hybrid(shape),
+        "images": bool(config.get("vision_config")),
     }
     if facts["heads"] and not facts["experts"] and not _mentions_experts(config):
         facts["experts"] = 0
@@ -64,6 +67,13 @@ def facts_from_config(config: dict[str, Any]) -> dict[str, Any]:
     if (config.get("dtype") or config.get("torch_dtype")) == "float16":
         facts["dtype"] = "float16"
     return facts
+
+
+def _is_hybrid(shape: dict[str, Any]) -> bool:
+    kinds = shape.get("layer_types")
+    if isinstance(kinds, list):
+        return len(set(map(str, kinds))) > 1
+    return bool(shape.get("full_attention_interval"))  # Qwen3-Next's config has only this
 
 
 def _count(config: dict[str, Any], *keys: str) -> int | None:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from harness.documents import KeyPath, Lowered, OneOrMany, Scalar, Schema, Unquoted, fold, key_error, typed
 from harness.matrix.benchmarks import Benchmarks
+from harness.matrix.proofs import Proofs
 from harness.matrix.proxy import ProxyCommand
 
 _BY_PARALLEL = "the `parallel` axis"
@@ -221,6 +222,7 @@ def _meets(release: Version, bound: Specifier) -> bool:
 class Limited(Settings):
     """Settings, with the releases and chips that they are for."""
 
+    proves: Proofs | None = Field(None, description="What the server must show for these settings to count.")
     releases: Releases | None = Field(None, description='Releases of vllm-ascend: a list, or ">=0.13,<0.20".')
     socs: OneOrMany[Annotated[Soc, Lowered]] = []
     benchmarks: Benchmarks | None = Field(None, description="An empty list removes those of lower layers.")

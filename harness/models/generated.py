@@ -10,7 +10,10 @@ from harness.files import ENGINE_PATH, cache_folder
 from harness.interpreter import run_code
 from harness.terminal import Progress
 
-ARCHITECTURES = ("qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "qwen3_w8a8", "qwen3_moe_w8a8")
+ARCHITECTURES = (
+    *("qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "qwen3_w8a8", "qwen3_moe_w8a8"),
+    *("llama", "deepseek_mtp", "qwen3_tools", "gemma3_text", "qwen3_next", "idefics3"),
+)
 
 _GENERATOR = ENGINE_PATH / "npu_matrix_engine" / "tiny_models.py"
 _RUN_SCRIPT = "import runpy; runpy.run_path(sys.argv.pop(1), run_name='__main__')"

@@ -12,8 +12,10 @@ from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
 from harness.matrix.case import Case
+from harness.matrix.features import Features
 from harness.planning.planner import Planner
 from harness.references import recorded
+from harness.references.acceptance import AcceptanceFile
 from harness.references.cache import Cache
 from harness.references.data import Reference
 from harness.references.language import check_language
@@ -37,6 +39,7 @@ class Choice:
     lost: str = ""  # why transformers, which suits the case, gave none
     problem: str = "No check of this case needs a reference."  # why there is none at all
     recorded: bool = False  # --record has measured the case
+    acceptance: AcceptanceFile | None = None  # if the case speculates
     _workloads: Workloads | None = None
 
     @property
@@ -69,6 +72,15 @@ class References:
 
     def choose(self, case: Case, deployment: Deployment, starter: Starter) -> Choice:
         """Return the best reference that can be had. Another case runs as a service of the deployment."""
+        choice = self._best(case, deployment, starter)
+        if Features(case).speculation:
+            chip = self._engine.platform.chip or self._engine.platform.name
+            choice.acceptance = recorded.find_acceptance(
+                case, self._baselines, chip, recording=self._recording
+            )
+        return choice
+
+    def _best(self, case: Case, deployment: Deployment, starter: Starter) -> Choice:
         transformers = self._transformers(case)
         if reference := self._recorded(case) or transformers.load():
             return Choice(reference, independent=True)

@@ -1,7 +1,7 @@
 """What a model should compute, as it is stored."""
 
 from pathlib import Path
-from typing import Final, Literal
+from typing import Final, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,26 +11,26 @@ from harness.files import write_atomically
 FORMAT: Final = 1
 DEPTH = 8192  # a reference reads no further into the document
 
+S = TypeVar("S", bound="Stored")
+
 
 class Sample(BaseModel):
     tokens: list[int]
     text: str
 
 
-class Reference(BaseModel):
-    format: Literal[1]
-    source: str  # in words, for messages and the record
-    noise: float
-    tokens: list[int]  # of the document
-    logprobs: dict[int, float]  # by position
-    samples: list[Sample]  # greedy answers to the first openings
-    # Only in recorded references, and not in those that release 0.1.0 recorded.
-    emulated: bool = False
-    noise_range: tuple[float, float] | None = None  # the model's floor and ceiling
-    reroutes: bool = False
+class ImageAnswer(BaseModel):
+    prompt: list[int]
+    prompt_logprobs: list[float]  # of its last tokens
+    tokens: list[int]  # greedy
+    logprobs: list[float]
+
+
+class Stored(BaseModel):
+    """The contents of a JSON file in the cache or among the baselines."""
 
     @classmethod
-    def load(cls, path: Path) -> "Reference":
+    def load(cls: type[S], path: Path) -> S:
         try:
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
         except (OSError, UnicodeError, ValidationError) as error:
@@ -41,3 +41,20 @@ class Reference(BaseModel):
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json() + "\n")
+
+
+class Reference(Stored):
+    format: Literal[1]
+    source: str  # in words, for messages and the record
+    noise: float
+    tokens: list[int]  # of the document
+    logprobs: dict[int, float]  # by position
+    samples: list[Sample]  # greedy answers to the first openings
+    # Only in recorded references, and not in those that release 0.1.0 recorded.
+    emulated: bool = False
+    noise_range: tuple[float, float] | None = None  # the model's floor and ceiling
+    reroutes: bool = False
+    # Only from transformers.
+    adapters: dict[str, dict[int, float]] = {}  # by LoRA adapter: `logprobs`, with it merged into the weights
+    images: list[ImageAnswer] = []  # to `images.questions`
+    image_noise: float = 0.0

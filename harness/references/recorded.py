@@ -1,4 +1,4 @@
-"""References kept among the baselines, for models that transformers cannot serve."""
+"""What is kept among the baselines: references that transformers cannot give, and drafts' acceptance."""
 
 import json
 import zlib
@@ -11,6 +11,8 @@ from harness.checks.logprobs import NOISE_RANGE, LogprobComparator, clamp_noise,
 from harness.checks.reference import compare_document
 from harness.errors import HarnessError
 from harness.matrix.case import Case
+from harness.references import acceptance
+from harness.references.acceptance import AcceptanceBaseline, AcceptanceFile
 from harness.references.data import Reference
 
 _CANDIDATES = "recorded"  # in a case's folder, laid out like a folder of baselines
@@ -45,25 +47,57 @@ def offer(
     reference.model_copy(update=facts).save(case_folder / _CANDIDATES / _name(case, emulated))
 
 
+def find_acceptance(case: Case, baselines: Path, chip: str, *, recording: bool) -> AcceptanceFile:
+    """Return the case's baseline of acceptance. One that is about to be replaced does not count."""
+    name = acceptance.file_name(case, chip)
+    return AcceptanceFile(name, None if recording else _accepted(name, baselines), recording)
+
+
+def offer_acceptance(baseline: AcceptanceBaseline, file: AcceptanceFile, case_folder: Path) -> None:
+    baseline.save(case_folder / _CANDIDATES / file.name)
+
+
 def changes(case_folder: Path, baselines: Path) -> list[Change]:
     """Compare what a case recorded with what `accept` would replace, and return one change for each."""
     found = []
     for name in _offered(case_folder):
-        new = Reference.load(case_folder / _CANDIDATES / name)
+        new = _load_offered(case_folder, name)
+        old = _accepted(name, baselines)
         words, differs = "none -> a first reference", False
-        if old := _accepted(name, baselines):
+        if isinstance(new, AcceptanceBaseline):
+            words, differs = _compare_acceptance(new, old)
+        elif old:
             dtype = name.stem.split("-")[1]
             words, differs = _compare(new, old, new.noise_range or NOISE_RANGE[dtype])
         found.append(Change(f"{name}: {words}", differs))
     return found
 
 
-def accept(case_folder: Path, baselines: Path) -> Path | None:
-    """Copy what a case recorded, if anything, into a folder of baselines, and return the new file."""
+def accept(case_folder: Path, baselines: Path) -> list[Path]:
+    """Copy what a case recorded into a folder of baselines, and return the new files."""
+    written = []
     for name in _offered(case_folder):
-        Reference.load(case_folder / _CANDIDATES / name).save(baselines / name)
-        return baselines / name
-    return None
+        _load_offered(case_folder, name).save(baselines / name)
+        written.append(baselines / name)
+    return written
+
+
+def _load_offered(case_folder: Path, name: Path) -> Reference | AcceptanceBaseline:
+    file = case_folder / _CANDIDATES / name
+    return AcceptanceBaseline.load(file) if name.name.startswith(acceptance.PREFIX) else Reference.load(file)
+
+
+def _compare_acceptance(new: AcceptanceBaseline, old_path: Path | None) -> tuple[str, bool]:
+    shares = []
+    for workload, counts in new.workloads.items():
+        shares.append(f"{counts.accepted} of {counts.drafts} drafts on {workload}")
+    if old_path is None:
+        return f"none -> {', '.join(shares)}", False
+    try:
+        drops = list(new.drops(AcceptanceBaseline.load(old_path)))
+    except HarnessError:
+        return "the old baseline cannot be read, so the new one cannot be compared with it", True
+    return "; ".join(drops) or f"no lower than before: {', '.join(shares)}", bool(drops)
 
 
 def _compare(new: Reference, old_path: Path, limits: tuple[float, float]) -> tuple[str, bool]:
@@ -89,7 +123,8 @@ def _compare(new: Reference, old_path: Path, limits: tuple[float, float]) -> tup
 
 def _offered(case_folder: Path) -> list[Path]:
     folder = case_folder / _CANDIDATES
-    return [file.relative_to(folder) for file in sorted(folder.rglob("logprobs-*.json"))]
+    files = [*folder.rglob("logprobs-*.json"), *folder.rglob(f"{acceptance.PREFIX}-*.json")]
+    return [file.relative_to(folder) for file in sorted(files)]
 
 
 def _accepted(name: Path, baselines: Path) -> Path | None:

@@ -5,8 +5,8 @@ import logging
 import os
 import subprocess
 import tempfile
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,15 @@ from harness.accuracy.baselines import output_affecting_options
 from harness.checks import text
 from harness.checks.reference import scored_positions
 from harness.checks.workloads import SAMPLE_TOKENS, SAMPLES
+from harness.engines.companions import fetch_adapters
 from harness.engines.engine import Engine
 from harness.engines.fingerprint import digest_folder, library_versions
 from harness.engines.launch import LaunchContext
 from harness.files import ENGINE_PATH
 from harness.interpreter import find_packages
 from harness.matrix.case import Case
+from harness.matrix.features import Features
+from harness.references import images
 from harness.references.cache import Cache, cache_name, checkpoint_bytes
 from harness.references.data import DEPTH, FORMAT, Reference
 from harness.references.resources import free_memory, usable_cores
@@ -55,6 +58,7 @@ class TransformersReference:
     """One case's reference from transformers, or the reason why there is none."""
 
     def __init__(self, engine: Engine, case: Case, weights: Path, cache: Cache) -> None:
+        self._engine = engine
         self._python = engine.python
         self._case = case
         self._weights = weights
@@ -132,7 +136,9 @@ class TransformersReference:
 
     def _result_name(self) -> str:
         build = _find_build(self._python)
-        return cache_name("transformers", self._weights, self._request(), build and build.code) + ".json"
+        adapters = [cache_name("adapter", Path(folder)) for folder in self._adapters.values()]
+        key = (self._request(), build and build.code, adapters)
+        return cache_name("transformers", self._weights, *key) + ".json"
 
     def _failure_name(self) -> str:
         build = _find_build(self._python)
@@ -150,6 +156,24 @@ class TransformersReference:
             "noise_tokens": _NOISE_TOKENS,
             "openings": text.openings(SAMPLES),
             "sample_tokens": SAMPLE_TOKENS,
+            "adapters": self._adapters,
+            "images": self._image_request(),
+        }
+
+    @cached_property
+    def _adapters(self) -> dict[str, str]:
+        folders = fetch_adapters(self._case, self._weights, self._engine)
+        return {name: str(folder) for name, folder in folders.items()}
+
+    def _image_request(self) -> dict[str, Any] | None:
+        most = Features(self._case).images
+        if not most:
+            return None
+        return {
+            "questions": [asdict(question) for question in images.questions(most)],
+            "options": self._case.serve.get("mm-processor-kwargs", {}),
+            "scored_tokens": images.SCORED_TOKENS,
+            "answer_tokens": images.ANSWER_TOKENS,
         }
 
 

@@ -50,8 +50,7 @@ class Proposal:
                 baseline.save(path)
                 written.append(path)
             for case in self.reference_cases:
-                if reference := recorded.accept(case, self.folder):
-                    written.append(reference)
+                written += recorded.accept(case, self.folder)
         except OSError as error:
             raise HarnessError(f"cannot write into {self.folder}: {error.strerror}.") from None
         return list(dict.fromkeys(written))

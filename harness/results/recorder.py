@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from harness.cards.scheduler import Durations
 from harness.config import RunConfig
 from harness.errors import counted
+from harness.matrix.features import Features
 from harness.planning.planner import Plan, Planner
 from harness.results.attempt import Attempt, Clean, as_json_value, cleaner
 from harness.results.record import CaseFacts, CaseResult, CheckResult, DeclaredAxes, LeftOut, Run
@@ -49,6 +50,7 @@ def empty_record(planner: Planner, plan: Plan, tier: str) -> Run:
     for case in plan.cases:
         name = case.matrix.path.stem
         result = CaseResult(id=case.id, outcome="skipped", axes=case.axes, matrix=name, expect=case.expect)
+        result.unproven = Features(case).unproven
         record.cases.append(result)
     record.left_out = [LeftOut(**asdict(omission)) for omission in plan.left_out]
     for matrix in dict.fromkeys(case.matrix for case in plan.cases):

@@ -22,7 +22,7 @@ def test_a_recorded_reference_counts_once_accepted_and_only_for_its_precision(tm
     recorded.offer(case, good, tmp_path)
     assert recorded.find(case, baselines) is None
     assert [change.differs for change in recorded.changes(tmp_path, baselines)] == [False]
-    file = recorded.accept(tmp_path, baselines)
+    [file] = recorded.accept(tmp_path, baselines)
     assert recorded.find(case, baselines).logprobs == good.logprobs
     assert recorded.find(make_case(model={"quantization": "fp8"}), baselines) is None
     file.write_text("<<<<<<< HEAD")
@@ -63,7 +63,7 @@ def test_a_new_reference_is_judged_against_the_one_that_it_replaces(tmp_path, go
 @pytest.mark.parametrize("emulated", [True, False])
 def test_the_emulated_device_and_a_real_one_share_no_reference(tmp_path, good, emulated):
     recorded.offer(make_case(), good, tmp_path, emulated=emulated)
-    file = recorded.accept(tmp_path, tmp_path / "baselines")
+    [file] = recorded.accept(tmp_path, tmp_path / "baselines")
     assert recorded.find(make_case(), tmp_path / "baselines", emulated=emulated)
     assert recorded.find(make_case(), tmp_path / "baselines", emulated=not emulated) is None
     file.write_text(json.dumps({**json.loads(file.read_text()), "emulated": not emulated}))

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import harness.checks
+import harness.features
 
-CHECKS = Path(harness.checks.__file__).parent
+CHECKS = [Path(package.__file__).parent for package in (harness.checks, harness.features)]
 TESTS = Path(__file__).parent
 
 # They fail no requirement that the others do not, and they start programs.
@@ -27,6 +28,7 @@ def requirements(file):
 def test_some_test_makes_each_requirement_fail(tmp_path):
     notes = tmp_path / "lines"
     files = [file for file in sorted(TESTS.glob("test_*.py")) if file.name not in NOT_RUN]
+    files.append(TESTS.with_name("features"))
     command = [sys.executable, "-m", "pytest", "-p", "tests.checks.failed_lines", "-m", "not engine", *files]
     # Without the harness's own plugins, which take longer to load than these tests take to run.
     command += ["--noconftest", "--override-ini=addopts=", "--assert=plain", "-p", "no:cacheprovider"]
@@ -36,7 +38,7 @@ def test_some_test_makes_each_requirement_fail(tmp_path):
     failed = set(notes.read_text().splitlines())
 
     never_failed = []
-    for file in sorted(CHECKS.rglob("*.py")):
+    for file in sorted(file for folder in CHECKS for file in folder.rglob("*.py")):
         for lines in requirements(file):
             if not any(f"{file}:{line}" in failed for line in lines):
                 never_failed.append(f"{file.name}:{lines[0]}")

@@ -29,7 +29,7 @@ def host(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(host):
-    return host.pytest(MATRIX, "-m", "multicard")
+    return host.pytest(MATRIX, "-m", "multicard", "-k", "not structured_output")  # it knows no grammar
 
 
 def failures(case):

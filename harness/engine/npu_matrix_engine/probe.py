@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import enum
+import importlib
 import json
 import os
 import sys
 import traceback
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ class Probe(WeightMethods):
 
     rank: int
     vllm_config: Any
+    model_runner: Any
 
     def npu_matrix_gather(self, call: str, method: str, *args: str) -> None:
         """Leaves a method's result in a file, because vLLM returns only those of DP rank 0.
@@ -50,6 +54,52 @@ class Probe(WeightMethods):
             report["ascend"] = ascend.report(self)
         return report
 
+    def npu_matrix_config(self, *paths: str) -> dict[str, Any]:
+        """The effective value at each dotted path that exists, and the classes that the model is built of."""
+        values = {}
+        for path in paths:
+            try:
+                values[path] = _look_up(self.vllm_config, path)
+            except (AttributeError, ImportError, KeyError):
+                continue
+        return {"values": values, "classes": _classes(self.get_model())}
+
+    def npu_matrix_cache_kinds(self) -> dict[str, Any]:
+        """The kinds of state that the layers keep, such as FullAttentionSpec and MambaSpec."""
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        return {
+            "block_sizes": {type(one.kv_cache_spec).__name__: one.kv_cache_spec.block_size for one in groups}
+        }
+
+    def npu_matrix_expert_maps(self) -> dict[str, Any]:
+        """A checksum of each table that tells where the experts are: vllm-ascend's, or those of vLLM."""
+        tables = [getattr(module, "log2phy", None) for module in self.get_model().modules()]
+        if state := getattr(self.model_runner, "eplb_state", None):
+            tables += [one.physical_to_logical_map for one in state.model_states.values()]
+        return {"checksums": [zlib.crc32(repr(one.tolist()).encode()) for one in tables if one is not None]}
+
+
+def _look_up(config: Any, path: str) -> Any:
+    value, names = config, path.split(".")
+    if names[0] == "ascend_config":
+        value = importlib.import_module("vllm_ascend.ascend_config").get_ascend_config()
+        del names[0]
+    elif names[0] == "ascend_envs":
+        value = importlib.import_module("vllm_ascend.envs")
+        del names[0]
+    for name in names:
+        value = value[name] if isinstance(value, dict) else getattr(value, name)
+    return value.name if isinstance(value, enum.Enum) else value
+
+
+def _classes(model: Any) -> list[str]:
+    """Those of the modules, and of the objects to which a module hands its work."""
+    names: set[str] = set()
+    for module in model.modules():
+        helpers = [getattr(module, name, None) for name in ("custom_op", "impl", "quant_method")]
+        names.update(type(one).__name__ for one in (module, *helpers) if one is not None)
+    return sorted(names)
+
 
 def _dp_rank(parallel: Any) -> int:
     """Newer releases run a dense model's DP ranks as separate engines, each with rank 0 and its own index."""
@@ -57,9 +107,13 @@ def _dp_rank(parallel: Any) -> int:
 
 
 def _groups() -> dict[str, dict[str, int]]:
-    from vllm.distributed.parallel_state import get_dp_group, get_pp_group, get_tp_group
+    from vllm.distributed import parallel_state as state
 
-    groups = {"tp": get_tp_group(), "pp": get_pp_group(), "dp": get_dp_group()}
+    groups = {"tp": state.get_tp_group(), "pp": state.get_pp_group(), "dp": state.get_dp_group()}
+    # Older releases have no group for prefill context parallelism.
+    for kind, group in (("dcp", state._DCP), ("pcp", getattr(state, "_PCP", None))):
+        if group is not None:
+            groups[kind] = group
     return {kind: {"rank": group.rank_in_group, "size": group.world_size} for kind, group in groups.items()}
 
 

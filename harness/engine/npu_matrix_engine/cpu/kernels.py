@@ -1,4 +1,4 @@
-"""Changes to how vLLM runs linear and expert layers on the CPU."""
+"""Changes to how vLLM runs linear, expert and LoRA layers, and top-k, on the CPU."""
 
 from __future__ import annotations
 
@@ -6,13 +6,18 @@ import functools
 from typing import Any
 
 import torch
+from vllm.lora.ops.torch_ops import lora_ops
+from vllm.lora.punica_wrapper import punica_cpu
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.v1.sample.ops import topk_topp_sampler
 
 _HAS_HALF_ARITHMETIC = torch.cpu.get_capabilities().get("avx512_bf16", False)
 _FEW_ROWS = 3  # up to which widening a weight costs more than it saves
 _WIDENED_ELEMENTS = 1 << 20  # at a time, so that they stay in the processor's cache
+
+_dispatch_stock_gemm = utils.dispatch_cpu_unquantized_gemm
 
 
 @functools.cache
@@ -20,10 +25,15 @@ def install() -> None:
     utils.dispatch_cpu_unquantized_gemm = _use_plain_weight
     CPUUnquantizedExperts.apply = _heeding_expert_map(CPUUnquantizedExperts.apply)
     MoERunner._select_forward = _opaque_experts
+    lora_ops.bgmv_shrink = punica_cpu.bgmv_shrink = _sparing_base_rows(lora_ops.bgmv_shrink)
+    topk_topp_sampler.apply_top_k_only = _allowing_no_rows(topk_topp_sampler.apply_top_k_only)
 
 
 def _use_plain_weight(layer: Any, remove_weight: bool) -> None:
     """Stock vLLM packs the weight into an opaque handle, which neither a sleep nor a reload would reach."""
+    if layer.weight.ndim != 2:  # a convolution, whose kernel reads only the packed layout
+        _dispatch_stock_gemm(layer, remove_weight)
+        return
     is_quick = layer.weight.dtype == torch.float32 or _HAS_HALF_ARITHMETIC
     layer.cpu_linear = torch.nn.functional.linear if is_quick else torch.ops.npu_matrix.widened_linear
 
@@ -49,6 +59,21 @@ torch.library.register_fake(_NAME, lambda x, weight, bias: x.new_empty(*x.shape[
 def _opaque_experts(runner: Any) -> Any:
     """As on an accelerator. Tracing into the layer would fix the DP ranks' batch sizes in the graph."""
     return torch.ops.vllm.moe_forward if runner._shared_experts is None else torch.ops.vllm.moe_forward_shared
+
+
+def _sparing_base_rows(shrink: Any) -> Any:
+    """A row with no adapter has the slot -1, which the stock kernel takes for the last slot."""
+
+    def shrink_adapted_rows(inputs: Any, weights: Any, output: Any, slots: Any, scale: float = 1.0) -> None:
+        shrink(inputs, weights, output, slots, scale)
+        output.masked_fill_(slots[:, None] < 0, 0)
+
+    return shrink_adapted_rows
+
+
+def _allowing_no_rows(top_k: Any) -> Any:
+    """A speculating server's step may hold no draft, and the stock kernel dies on an empty batch."""
+    return lambda logits, k: top_k(logits, k) if len(logits) else logits
 
 
 def _heeding_expert_map(apply: Any) -> Any:

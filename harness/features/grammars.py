@@ -1,0 +1,103 @@
+"""Structured output: each answer keeps to its own grammar, in a batch with other grammars and with none."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from harness.checks import text
+from harness.checks.logprobs import LogprobComparator
+from harness.checks.workloads import Workloads
+from harness.errors import require
+from harness.features.requests import PLAIN_SAMPLING, beside
+from harness.matrix.features import Features
+from harness.services import completions
+from harness.services.completions import COMPLETIONS, Json
+
+_MOST_TOKENS = 28
+_END_OF_REASONING = "</think>"
+
+
+@dataclass(frozen=True)
+class _Grammar:
+    """A value of `structured_outputs`, and how to tell that a text keeps to it."""
+
+    rule: Json
+    is_whole: Callable[[str], object]
+    may_be_cut: Callable[[str], object] = lambda text: False  # for an answer that ran out of tokens
+
+
+def _regex(pattern: str) -> _Grammar:
+    return _Grammar({"regex": pattern}, partial(re.fullmatch, pattern))
+
+
+def _choice(*words: str) -> _Grammar:
+    return _Grammar({"choice": list(words)}, lambda text: text in words)
+
+
+def _object(key: str, *values: object) -> _Grammar:
+    """JSON may hold any amount of white space, and a model that was not trained may never get past it."""
+    schema = {
+        "type": "object",
+        "properties": {key: {"enum": list(values)}},
+        "required": [key],
+        "additionalProperties": False,
+    }
+    valid = [_squeeze(json.dumps({key: value})) for value in values]
+    return _Grammar(
+        {"json": schema},
+        lambda text: _squeeze(text) in valid,
+        lambda text: any(one.startswith(_squeeze(text)) for one in valid),
+    )
+
+
+def _squeeze(text: str) -> str:
+    return re.sub(r"\s", "", text)
+
+
+# They share few tokens, so that a neighbour's mask shows. They end in turn, so that rows of the batch move.
+_GRAMMARS = (
+    _choice("yes", "no"),
+    _regex("[A-F]{3}-[0-4]{2}"),
+    _regex("[5-9]{8}"),
+    _regex("([G-M]:){5}"),
+    _object("N", 17, 42),
+    _regex("([0-4][+]){7}"),
+    _regex("([P-Z][5-9]){8}"),
+    _choice("#1;#2;#3;#4;#5;#6", "%9;%8;%7;%6;%5;%4"),
+)
+
+
+def check_grammars(workloads: Workloads, oracle: LogprobComparator) -> None:
+    """Check greedy and sampled answers under different grammars, and the free answers beside them."""
+    server, client, rank = workloads.server, workloads.client, workloads.ranks[0]
+    ending = ""
+    if Features(server.case).reasoning:  # vLLM applies a grammar only once the reasoning has ended
+        ending = f"<think>{_END_OF_REASONING}"
+        if len(completions.tokenize(server, {"prompt": _END_OF_REASONING, "add_special_tokens": False})) > 1:
+            oracle.not_judged.append(f"structured output (the model's reasoning has no {_END_OF_REASONING})")
+            return
+
+    def ask(number: int, prompt: str) -> Json:
+        body: Json = {**PLAIN_SAMPLING, "prompt": prompt + ending, "max_tokens": _MOST_TOKENS}
+        body["structured_outputs"] = _GRAMMARS[number].rule
+        if number % 3 == 2:
+            body["temperature"] = 1
+        choice: Json = completions.complete(server, COMPLETIONS, body, rank)["choices"][0]
+        return choice
+
+    prompts = text.openings(len(_GRAMMARS))
+    constrained = [partial(ask, number, prompt) for number, prompt in enumerate(prompts)]
+    free, choices = beside(partial(client.generate, prompts[:2], 16, rank), constrained)
+    for grammar, choice in zip(_GRAMMARS, choices, strict=True):
+        answer, stopped = choice["text"], choice["finish_reason"] == "stop"
+        require(
+            grammar.is_whole(answer) if stopped else grammar.may_be_cut(answer),
+            f"The answer {answer!r} (finish_reason '{choice['finish_reason']}') does not keep to its "
+            f"grammar, {json.dumps(grammar.rule)}. {len(_GRAMMARS)} grammars ran at once: suspect which row "
+            "gets which mask, or that none is applied.",
+        )
+    oracle.measured["answers"] = [choice["text"] for choice in choices]
+    advice = "They have no grammar, and ran beside requests that have. Suspect a mask on the wrong row."
+    oracle.require_consistent(client, free, "free answers", advice)

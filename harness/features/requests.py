@@ -1,0 +1,23 @@
+"""What the checks of several features ask of a server."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from harness.checks.client import Metrics, at_once
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+# A checkpoint's generation_config.json would set these otherwise.
+PLAIN_SAMPLING = {"temperature": 0, "top_p": 1, "repetition_penalty": 1}
+
+
+def beside(first: Callable[[], U], calls: Sequence[Callable[[], T]]) -> tuple[U, list[T]]:
+    """Like `at_once`, with one more call whose result is of another kind."""
+    results: list[Any] = at_once([first, *calls])
+    return results[0], results[1:]
+
+
+def rise(before: Metrics, after: Metrics, counter: str, label: str = "") -> int:
+    """Return by how much a counter rose between two readings, on all DP ranks together."""
+    return round(after.total(counter, label) - before.total(counter, label))

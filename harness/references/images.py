@@ -1,0 +1,54 @@
+"""The questions about images that both transformers and the server are asked."""
+
+import base64
+import random
+import struct
+import zlib
+from dataclasses import dataclass
+
+from harness.checks import text
+
+SCORED_TOKENS = 32  # at the end of a prompt: the text after its images
+ANSWER_TOKENS = 8
+
+_TILES = 5  # along each side of a picture
+
+
+@dataclass(frozen=True)
+class Question:
+    """Some pictures, and a text after them."""
+
+    name: str  # for messages
+    pictures: tuple[str, ...]  # PNG files in base64
+    text: str
+
+
+def questions(most_images: int) -> list[Question]:
+    """Return the questions. The first two differ in nothing but the pixels."""
+    words = text.document(SCORED_TOKENS)
+    first, second, tall = _picture(0, 200, 140), _picture(1, 200, 140), _picture(2, 110, 260)
+    asked = [
+        Question("an image", (first,), words),
+        Question("a second image of the same size", (second,), words),
+        Question("an image of another size", (tall,), words),
+    ]
+    if most_images > 1:
+        asked.append(Question("two images in one prompt", (tall, first), words))
+    return asked
+
+
+def _picture(seed: int, width: int, height: int) -> str:
+    """Return a PNG file of coloured tiles, in base64."""
+    generator = random.Random(seed)
+    rows = b""
+    for _ in range(_TILES):
+        row = b"\0"  # no filter
+        for _ in range(_TILES):
+            colour = bytes(int(generator.random() * 256) for _ in "rgb")
+            row += colour * (width // _TILES)
+        rows += row * (height // _TILES)
+    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # RGB, with 8 bits for each
+    file = b"\x89PNG\r\n\x1a\n"
+    for kind, data in ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")):
+        file += struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+    return base64.b64encode(file).decode()
