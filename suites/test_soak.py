@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.api import LogprobComparator, Workloads, check_batch_sizes, check_soak
+from harness.api import Features, LogprobComparator, Workloads, check_batch_sizes, check_soak
 
 pytestmark = pytest.mark.check(tiers=("nightly", "weekly"))
 
@@ -14,4 +14,5 @@ def test_batch_sizes(workloads: Workloads, oracle: LogprobComparator) -> None:
 
 @pytest.mark.check(order=65)
 def test_soak(workloads: Workloads, oracle: LogprobComparator, tier: str) -> None:
-    check_soak(workloads, oracle, steps=4000 if tier == "weekly" else 1000)
+    steps = 4000 if tier == "weekly" else 1000
+    check_soak(workloads, oracle, max(steps, Features(workloads.server.case).rebalance_steps))

@@ -83,7 +83,10 @@ FAULTS = {
         tier="nightly",
     ),
     "pp_waits_on_chunk": Fault(
-        "faulty_requests.LastStageWaitsOnChunk", "test_logprobs", "(?s)no progress.*Stacks", parallel="pp2"
+        "faulty_requests.LastStageWaitsOnChunk",
+        "test_logprobs",
+        "(?s)no progress.*suspect chunked prefill",
+        parallel="pp2",
     ),
     # Not injected: three bugs that vLLM 0.32.0 has on the CPU.
     "real_plain_rope": Fault("Healthy", "test_logprobs", "differ from the start", PLAIN_ROPE),

@@ -24,7 +24,7 @@ from harness.results.record import CaseResult, load_run
 _HERE = Path(__file__).parent
 _ROOT = _HERE.parents[1]
 # Those that need no baseline.
-_SUITES = ("label", "numerics", "sampling", "requests", "soak", "waking")
+_SUITES = ("label", "numerics", "sampling", "requests", "features", "soak", "waking")
 CHECKS = [_ROOT / "suites" / f"test_{name}.py" for name in _SUITES]
 
 

@@ -1,5 +1,6 @@
 """The checks that compare a server with itself, and so need no reference."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ _RANK_PROMPT_TOKENS = 64
 _COPIES_PER_RANK = 4  # enough at once that the server's balancer uses every rank
 _SCORED_ALONE = 2
 _SCORED_NEAR_LIMIT = 3
+_CACHE_COUNTERS = ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total")
 
 
 def check_single_requests(workloads: Workloads, oracle: LogprobComparator) -> None:
@@ -120,6 +122,20 @@ def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     oracle.require_consistent(client, warm, subject, advice)
     if limits.prefix_caching and len(shared) == 2 * block:
         _check_near_hits(workloads, oracle, warm[0], block)
+        _check_salt(workloads, warm[0])
+
+
+def _check_salt(workloads: Workloads, cached: Completion) -> None:
+    """Check that a request with a `cache_salt` of its own cannot read the blocks of others."""
+    client = workloads.client
+    before = client.metrics()
+    client.generate([cached.prompt], 1, cached.rank, cache_salt=uuid.uuid4().hex)
+    after = client.metrics()
+    hits, asked = (after.total(name) - before.total(name) for name in _CACHE_COUNTERS)
+    require(
+        not hits or asked > len(cached.prompt),  # then another client was served too
+        f"A request with a new `cache_salt` got {hits:.0f} tokens from the prefix cache, which others wrote.",
+    )
 
 
 def _check_near_hits(workloads: Workloads, oracle: LogprobComparator, cached: Completion, block: int) -> None:

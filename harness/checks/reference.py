@@ -1,11 +1,15 @@
 """Measures a reference on a server, and compares a server with a reference."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from harness.checks.client import MAX_PROMPT_LOGPROBS
 from harness.checks.degenerate import count_degenerate, find_excess
 from harness.checks.logprobs import LogprobComparator, LogprobDiff, on_rank
 from harness.checks.workloads import SAMPLES, Workloads
 from harness.errors import require
 from harness.references.data import DEPTH, FORMAT, Reference, Sample
+from harness.services.errors import ServerFault
 
 _NOISE_ANSWERS = 8  # in one batch, so they cost the time of one
 _NOISE_TOKENS = 48  # in each
@@ -81,11 +85,28 @@ def compare_document(
 def check_logprobs(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:
     """Check that the document's logprobs are the reference's."""
     positions = [position for position in reference.logprobs if position < len(workloads.document)]
-    seen = dict(zip(positions, workloads.score_document(positions), strict=True))
+    with _naming_chunks(workloads):
+        seen = dict(zip(positions, workloads.score_document(positions), strict=True))
     oracle.measured.update({"reference": reference.source, "noise": oracle.noise})
     diff, advice = compare_document(oracle, seen, reference.logprobs)
     subject = "the document" + on_rank(workloads.ranks[0])
     oracle.require_close(diff, subject, f"the reference ({reference.source})", advice)
+
+
+@contextmanager
+def _naming_chunks(workloads: Workloads) -> Iterator[None]:
+    """Say what was new to a server that is lost in this block: a case's first prompt of several chunks."""
+    length, chunk = min(len(workloads.document), MAX_PROMPT_LOGPROBS), workloads.limits.max_num_batched_tokens
+    try:
+        yield
+    except ServerFault as fault:
+        if length <= chunk:
+            raise
+        doing = (
+            f"It was scoring one prompt of {length} tokens in chunks of {chunk}. A short prompt had worked, "
+            "so suspect chunked prefill or prompt logprobs."
+        )
+        raise ServerFault(f"{fault}\n{doing}", fault.cause) from None
 
 
 def check_samples(workloads: Workloads, oracle: LogprobComparator, reference: Reference) -> None:

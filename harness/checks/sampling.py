@@ -12,13 +12,14 @@ from harness.checks.sampler import FALSE_ALARM, Pick, Trial, happens_too_often, 
 from harness.checks.traffic import Reply, ValidRequest, answers_of, send_all
 from harness.checks.workloads import SINGLE_PROMPT, Workloads
 from harness.errors import Findings, require
-from harness.services.completions import Json, score_prompts
+from harness.services.completions import Json, score_prompts, tokenize
 
 _TOP = 8  # logprobs of each step
 _MOST_TOP = 20  # vLLM's default limit
 _LENGTH = 8
 _LONGER_LENGTH = 32
 _PROMPT = 5
+_BAD_WORDS = ("a", "a!")  # of one token, and of two different ones
 _SEED_STEP = 1000  # vLLM gives the choices of a request the seeds that follow its own
 
 _RESHAPING = {
@@ -97,8 +98,11 @@ def check_sampling_without_logprobs(workloads: Workloads, oracle: LogprobCompara
     for options in ({"top_k": 20, "n": 2}, {"top_p": 0.9}):
         options = {"temperature": 1, "max_tokens": 5, **options}
         others.append(ValidRequest("random", workloads.excerpt(0, _PROMPT), options, rank))
-    replies = send_all(client, [*others, *greedy])
-    replies = replies[len(others) :]
+    banned = _requests_with_bad_words(workloads)
+    replies = send_all(client, [*greedy, *others, *banned])
+    for reply in replies[len(greedy) + len(others) :]:
+        _require_no_bad_word(reply)
+    replies = replies[: len(greedy)]
     if "prompt_logprobs" in workloads.server.capabilities:
         _require_likeliest(workloads, oracle, replies)
     else:
@@ -191,6 +195,28 @@ def repetitive_prompt(workloads: Workloads) -> tuple[int, ...]:
     return workloads.excerpt(0, 1) + tuple(workloads.words)[:2] * 8
 
 
+def _requests_with_bad_words(workloads: Workloads) -> list[ValidRequest]:
+    """Return chats with a bias for the very tokens of a word that they ban. Older completions take no ban."""
+    if not workloads.has_chat or "speculation" in workloads.server.capabilities:
+        return []
+    requests = []
+    for word in _BAD_WORDS:
+        tokens = tokenize(workloads.server, {"prompt": word, "add_special_tokens": False})
+        options: Json = {"bad_words": [word], "logit_bias": dict.fromkeys(tokens, 100)}
+        options |= {"temperature": 2, "max_tokens": 4 * len(tokens)}
+        requests.append(ValidRequest("bad_words", SINGLE_PROMPT, options, workloads.ranks[-1]))
+    return requests
+
+
+def _require_no_bad_word(reply: Reply) -> None:
+    word = tuple(reply.request.options["logit_bias"])
+    for answer in reply.answers:
+        runs = [answer.tokens[start : start + len(word)] for start in range(len(answer.tokens))]
+        require(
+            word not in runs, f"Request {reply.request} got {answer.tokens}, which has the banned {word}."
+        )
+
+
 def _problems(reply: Reply) -> Iterator[str]:
     options = reply.request.settings
     for answer in reply.answers:
@@ -214,8 +240,10 @@ def _is_drawn_freely(workloads: Workloads, request: ValidRequest) -> bool:
     options = request.options
     if not options.get("temperature") or options.keys() & _RESHAPING:
         return False
-    # DP ranks begin with the same random numbers, so unseeded choices on two ranks may be copies.
-    return options.get("seed", -1) != -1 or workloads.pinned or len(workloads.ranks) == 1
+    if options.get("seed", -1) != -1:
+        return True
+    # Engines begin with the same random numbers, so unseeded choices on two of them may be copies.
+    return (workloads.pinned or len(workloads.ranks) == 1) and not workloads.server.case.roles
 
 
 def _require_same_tokens(workloads: Workloads, oracle: LogprobComparator, one: Reply, other: Reply) -> None:

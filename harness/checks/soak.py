@@ -81,10 +81,10 @@ def _run_round(
     replies = send_all(client, long + short)
     took = int(_steps(client, workloads.ranks[0]) - before) or length  # without statistics, a token is a step
 
-    subject = f"long answers after step {done}"
+    subject = f"long answers in steps {done} to {done + took} of the long run"
     advice = f"{_WITH_TIME} Or suspect what changes with an answer's length."
     oracle.require_consistent(client, [reply.answers[0] for reply in replies[: len(long)]], subject, advice)
-    require_allowed_tokens(replies[len(long) :], f"after step {done}")
+    require_allowed_tokens(replies[len(long) :], f"after step {done} of the long run")
     return replies[len(long) :], took
 
 

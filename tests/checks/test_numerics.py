@@ -8,6 +8,7 @@ from harness.checks.logprobs import LogprobComparator, LogprobDiff, clamp_noise,
 from harness.checks.reference import check_logprobs, check_samples, measure_noise, measure_reference
 from harness.checks.workloads import Workloads
 from harness.errors import HarnessError
+from harness.services.errors import ServerFault
 from harness.testing import FakeServer, make_case
 
 LONG = {"max_model_len": 4096, "max_num_batched_tokens": 2048}
@@ -270,3 +271,24 @@ def test_a_prompt_that_is_wholly_cached_must_be_right():
     server = fake(prefix_caching=True, error=lambda step: step.decode and step.position == 33)
     with pytest.raises(AssertionError, match="prompts that nearly match cached ones differ"):
         judge(server, consistency.check_prefix_cache)
+
+
+def test_a_salt_must_keep_requests_apart():
+    server = fake(prefix_caching=True)
+    route = server.route
+    server.route = lambda path, body, rank: route(path, {**body, "cache_salt": None}, rank)
+    with pytest.raises(AssertionError, match="a new `cache_salt` got 32 tokens"):
+        judge(server, consistency.check_prefix_cache)
+
+
+@pytest.mark.parametrize(
+    ("chunk", "words"), [(128, "froze\n.* 250 tokens in chunks of 128"), (256, "froze$")]
+)
+def test_a_server_that_is_lost_in_a_chunked_prompt_is_told_so(chunk, words):
+    def freeze(body, choices):
+        raise ServerFault("froze")
+
+    server = fake(max_num_batched_tokens=chunk)
+    server.edit_reply = freeze
+    with pytest.raises(ServerFault, match=words):
+        judge(server, check_logprobs, reference_for())

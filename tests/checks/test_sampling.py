@@ -114,6 +114,7 @@ def test_logprobs_may_not_be_taken_after_the_temperature():
     ("serve", "misread", "words"),
     [
         ({}, lambda body: {"temperature": 1}, "greedy tokens differ from those of the likeliest"),
+        ({}, lambda body: {"bad_words": []}, r"which has the banned \(97,\)"),
         (NO_LOGPROBS, lambda body: body["max_tokens"] > 1 and {"allowed_token_ids": [111]}, "another token"),
     ],
 )

@@ -52,6 +52,13 @@ def run_cycles(server):
     return oracle
 
 
+def test_more_cycles_find_damage_that_comes_late():
+    server = SleepyServer(1)
+    server.damage_weight_in(6)
+    with pytest.raises(AssertionError, match="after sleep cycle 6"):
+        check_sleep_cycles(*server.check_fixtures(), more_cycles=4)
+
+
 @pytest.mark.parametrize("by_memory", [True, False])
 @pytest.mark.parametrize(("level", "reloaded_in"), [(1, [3, 4]), (2, [1, 2, 3])])
 def test_a_healthy_server_passes(level, reloaded_in, by_memory):

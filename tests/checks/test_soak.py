@@ -54,7 +54,10 @@ def test_memory_must_level_off():
     ("is_wrong", "words"),
     [
         (lambda step, late: late / 10, "the document after 75 steps differ from those at the start"),
-        (lambda step, late: step.decode and step.position > 50, "long answers after step 0 differ"),
+        (
+            lambda step, late: step.decode and step.position > 50,
+            "long answers in steps 0 to 55 of the long run differ",
+        ),
     ],
 )
 def test_logprobs_must_stay_what_they_were(is_wrong, words):

@@ -50,6 +50,9 @@ def generate(prompt: Sequence[int], body: Json, weights: int, chance: random.Ran
     while len(tokens) < body["max_tokens"] and finish_reason == "length":
         may_stop = len(tokens) >= body.get("min_tokens", 0)
         allowed = set(body.get("allowed_token_ids") or VOCABULARY) - (set() if may_stop else stop_tokens)
+        for word in body.get("bad_words", ()):
+            if text.endswith(word[:-1]):
+                allowed.discard(ord(word[-1]))
         token = _pick(_logits(sorted(allowed), prompt, tokens, body, weights), body, chance)
         tokens.append(token)
         if token in stop_tokens:

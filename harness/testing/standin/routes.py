@@ -125,7 +125,7 @@ class FakeRoutes:
                 rank = next(self.balancer)
             self._counts["request_success", rank] += 1
             self._counts["generation_tokens", rank] += len(generated["token_ids"])
-            self._counts["prefix_cache_hits", rank] += self._use_cache(prompt, rank)
+            self._counts["prefix_cache_hits", rank] += self._use_cache(prompt, rank, body.get("cache_salt"))
 
         tokens = [*prompt, *generated["token_ids"]]
         logprobs, top = [], []
@@ -143,10 +143,10 @@ class FakeRoutes:
         top[step.tokens[step.position]] = own
         return {f"token_id:{token}": logprob for token, logprob in top.items()}
 
-    def _use_cache(self, prompt: Sequence[int], rank: int) -> int:
+    def _use_cache(self, prompt: Sequence[int], rank: int, salt: str | None) -> int:
         """Cache the prompt's blocks, and return how many of its tokens were cached before."""
         size: int = self.reported_limits["block_size"]
-        blocks = {(rank, hash(tuple(prompt[:end]))) for end in range(size, len(prompt), size)}
+        blocks = {(rank, hash((salt, *prompt[:end]))) for end in range(size, len(prompt), size)}
         matched = len(blocks & self._cached_blocks)
         self._cached_blocks |= blocks
         return size * max(0, matched - self.dropped_blocks)
