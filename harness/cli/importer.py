@@ -45,6 +45,6 @@ def _text(report: Report) -> str:
         lines.append(f"  {refused.reason}")
     cases = sum(len(imported.cases) for imported in report.imported)
     before = sum(imported.lines_before for imported in report.imported)
-    after = sum(imported.lines_after for imported in report.imported)
+    after = report.catalog_lines + sum(imported.lines_after for imported in report.imported)
     summary = f"Imported: {cases} case(s) from {len(report.imported)} file(s), {before:,} lines to {after:,}."
     return "\n".join([*lines, "", f"{summary} Refused: {len(report.refused)}."])

@@ -56,5 +56,5 @@ def _lines(report: LintReport, fixed: list[Finding]) -> Iterator[str]:
     for finding in fixed + report.findings:
         yield f"{finding.place}: {finding.message}"
     if fixed:
-        yield f"Fixed {counted(len(fixed), 'setting')}. Their lines are those before the change."
+        yield f"Fixed {counted(len(fixed), 'setting')}. The line numbers are from before the change."
     yield f"{counted(len(report.findings), 'finding')} in {counted(len(report.files), 'file')}."

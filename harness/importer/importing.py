@@ -53,6 +53,7 @@ class Refused:
 class Report:
     imported: list[Imported] = field(default_factory=list)
     refused: list[Refused] = field(default_factory=list)
+    catalog_lines: int = 0  # of the entries that the matrices use
 
     @contextmanager
     def refusing(self, file: Path) -> Iterator[None]:
@@ -91,7 +92,7 @@ def import_files(paths: Sequence[Path], out: Path, workflows: Workflows) -> Repo
             with report.refusing(draft.file):
                 imported, texts[draft] = _convert(draft, models, schedule, Path(folder))
                 report.imported.append(imported)
-    models.save([case for draft in texts for case in draft.cases])
+    report.catalog_lines = models.save([case for draft in texts for case in draft.cases])
     for draft, text in texts.items():
         if not draft.target.exists():
             write_atomically(draft.target, text)

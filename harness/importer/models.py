@@ -86,12 +86,15 @@ class ImportedModels:
                 labels[model, key] = label
         return block, [labels[case.model, as_json(case.tasks)] for case in cases]
 
-    def save(self, cases: list[ImportedCase]) -> None:
-        """Add the entries that these cases need to the catalog, whose own text stays as it is."""
-        needed = {self._names[case.model] for case in cases} - self._present
-        entries = {name: entry for name, entry in self.catalog.items() if name in needed}
-        if not entries:
-            return
+    def save(self, cases: list[ImportedCase]) -> int:
+        """Make sure that the catalog has the entries that these cases use, and return their lines."""
+        names = {self._names[case.model] for case in cases}
+        used = {name: entry for name, entry in self.catalog.items() if name in names}
+        if missing := {name: entry for name, entry in used.items() if name not in self._present}:
+            self._add(missing)
+        return catalog_text(used).count("\n") if used else 0
+
+    def _add(self, entries: dict[str, Any]) -> None:
         if not os.path.lexists(self._file):
             write_atomically(self._file, catalog_text(entries))
             return

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 from harness.accuracy.lm_eval_proxy import LmEvalProxy, running_lm_eval
 from harness.cli.main import main
@@ -85,7 +86,21 @@ ITEMS = {
         {"Question": "3 times 6?", "Correct Answer": "18", **dict.fromkeys(WRONG, "19")},
         "The answer is ANSWER.",
     ),
+    "textvqa_gen": (
+        {"file_name": "chart.png", "query": "How high?", "label": ["18"]},
+        "Final Answer: ANSWER",
+    ),
 }
+
+
+def write_dataset(folder, item):
+    if "file_name" in item:
+        (folder / "test").mkdir()
+        Image.new("RGB", (8, 8)).save(folder / "test" / item["file_name"])
+        (folder / "test/metadata.jsonl").write_text(json.dumps(item))
+    else:
+        for split in ("train", "test"):
+            (folder / f"{split}.jsonl").write_text(json.dumps(item))
 
 
 @pytest.mark.contract
@@ -95,11 +110,10 @@ def test_an_answer_in_the_form_that_a_task_asks_for_scores_in_lm_eval(import_cas
     with running_lm_eval(tmp_path):
         for task, (item, form) in zip(tasks, ITEMS.values(), strict=True):
             (data := tmp_path / task.name).mkdir()
-            for split in ("train", "test"):
-                (data / f"{split}.jsonl").write_text(json.dumps(item))
+            write_dataset(data, item)
             lm_eval = LmEvalProxy(tmp_path, task.model_copy(update={"dataset_path": str(data)}))
             doc = lm_eval.doc(0)
-            assert task.system_instruction in doc.requests[0].text
+            assert (task.system_instruction or "Final Answer:") in doc.requests[0].text
             for answer, score in ((doc.target.split()[-1], 1), ("7", 0)):
                 answers = [form.replace("ANSWER", answer)] * task.repeats
                 assert set(lm_eval.grade(0, answers).values()) == {score}

@@ -178,7 +178,8 @@ def test_what_files_share_goes_once_into_the_catalog_which_keeps_its_own_text(cl
     out.mkdir()
     (out / "models.yaml").write_text(mine := "models:\n  # Ours.\n  mine: {source: a/b}\n")
     for _ in range(2):
-        assert cli("import", *CASES.glob("Orchard*"), "--out", out)[0] == 0
+        code, report = cli("import", *CASES.glob("Orchard*"), "--out", out)
+        assert (code, report["catalog_lines"]) == (0, 6)
     added = "  orchard-moe:\n    source: example/Orchard-MoE\n    env:\n      HCCL_BUFFSIZE: 1024\n"
     assert (out / "models.yaml").read_text() == mine + added
     for matrix in out.glob("orchard*"):
