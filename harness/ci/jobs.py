@@ -30,7 +30,7 @@ _SET_UP_MINUTES = 120  # to pull an image, fetch models and build the engine
 
 
 @dataclass(frozen=True)
-class Request:
+class ShardRequest:
     """What every shard of a CI run is asked to do."""
 
     tier: str
@@ -41,7 +41,10 @@ class Request:
 
 
 def write_plan(
-    shards: Sequence[Shard], request: Request, checks: Mapping[str, Mapping[str, list[str]]], folder: Path
+    shards: Sequence[Shard],
+    request: ShardRequest,
+    checks: Mapping[str, Mapping[str, list[str]]],
+    folder: Path,
 ) -> None:
     """Write jobs.json for GitHub, and for each shard its script, its arguments and the expected record.
 
@@ -68,7 +71,7 @@ def write_plan(
     write_atomically(folder / _JOBS, json.dumps([job(shard, request) for shard in shards]))
 
 
-def _selection(shard: Shard, request: Request) -> list[str]:
+def _selection(shard: Shard, request: ShardRequest) -> list[str]:
     words = [f"--tier={request.tier}", *request.options]
     if request.recording:
         words.append("--record")
@@ -80,7 +83,7 @@ def _emulated_release(pool: Pool) -> list[str]:
     return [f"--release={release}"] if release else []
 
 
-def _script(shard: Shard, request: Request) -> str:
+def _script(shard: Shard, request: ShardRequest) -> str:
     pool = shard.pool
     cluster_words = [f"--timeout={_case_minutes(shard) * 60}", *_selection(shard, request)]
     if pool.release:
@@ -97,7 +100,7 @@ def _script(shard: Shard, request: Request) -> str:
     )
 
 
-def job(shard: Shard, request: Request) -> dict[str, str | int]:
+def job(shard: Shard, request: ShardRequest) -> dict[str, str | int]:
     """Return the shard's entry in the workflow's matrix."""
     pool = shard.pool
     minutes = _case_minutes(shard)

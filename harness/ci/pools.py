@@ -27,7 +27,7 @@ class Cluster(Schema):
     runner_image: str = Field("", description="Has kubectl, for the job that creates the pods.")
 
 
-class Cache(Schema):
+class PoolCache(Schema):
     paths: OneOrMany[str] = Field(min_length=1, description="What a job keeps for the next one.")
     inputs: OneOrMany[str] = Field([], description="Files and folders. A change in one starts a new cache.")
 
@@ -56,7 +56,7 @@ class Pool(Schema):
     )
     jobs: int = Field(4, gt=0, description="The most jobs that its cases are spread over.")
     env: _Variables = {}
-    cache: Cache | None = None
+    cache: PoolCache | None = None
     setup: str = Field("", description="Shell commands that prepare the runner.")
     install: str = Field("", description="Shell commands that build and install the checkout they run in.")
     cluster: Cluster | None = None

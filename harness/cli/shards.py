@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _request(arguments: argparse.Namespace) -> jobs.Request:
+def _request(arguments: argparse.Namespace) -> jobs.ShardRequest:
     options = [f"--matrix={nearby(path)}" for path in arguments.matrix or []]
     if arguments.keyword:
         options.append(f"-k={arguments.keyword}")
@@ -77,10 +77,10 @@ def _request(arguments: argparse.Namespace) -> jobs.Request:
     if revision := (arguments.against or "").strip():
         base = commits.resolve(revision)
     pools_file = arguments.pools or own_folders().pools
-    return jobs.Request(arguments.tier, options, pools_file, arguments.record, base)
+    return jobs.ShardRequest(arguments.tier, options, pools_file, arguments.record, base)
 
 
-def _split(arguments: argparse.Namespace, request: jobs.Request) -> list[Shard]:
+def _split(arguments: argparse.Namespace, request: jobs.ShardRequest) -> list[Shard]:
     case_ids, keyword = arguments.case, arguments.keyword
     every = _pools(arguments, request.pools_file)
     pools = {name: pool for name, pool in every.items() if case_ids or request.tier in pool.tiers}
@@ -154,7 +154,7 @@ class _Collector:
             self.checks[case.id] = list(selected.values())
 
 
-def _collected(pool: Pool, cases: list[Case], request: jobs.Request) -> dict[str, list[str]]:
+def _collected(pool: Pool, cases: list[Case], request: jobs.ShardRequest) -> dict[str, list[str]]:
     """Return the names of the checks that a shard would run, by the IDs of the cases that have any."""
     collector, said = _Collector(), io.StringIO()
     words = ["--collect-only", "-qq", f"--tier={request.tier}", *request.options]

@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
     notes: list[str]
 
 
-class _Entry(NamedTuple):
+class _ScheduledFile(NamedTuple):
     """A case file, as a workflow config lists it."""
 
     stem: str
@@ -44,7 +44,7 @@ class Workflows:
         self._folder = folder
         self._tier = tier
         self._soc = soc
-        self._entries: dict[Path, list[_Entry]] = {}
+        self._entries: dict[Path, list[_ScheduledFile]] = {}
 
     def schedule(self, file: Path, hardware: str) -> Schedule:
         """Return a file's tiers and chips. ``hardware`` is what the file itself says of its chip."""
@@ -67,7 +67,7 @@ class Workflows:
             notes.append("nothing names its chip, so it runs on any. Add `socs:`")
         return Schedule(tiers, socs, notes)
 
-    def _entries_for(self, file: Path, folder_tiers: list[str]) -> list[_Entry]:
+    def _entries_for(self, file: Path, folder_tiers: list[str]) -> list[_ScheduledFile]:
         above = (parent / _CONFIGS for parent in file.absolute().parents)
         folder = self._folder or next(filter(Path.is_dir, above), None)
         if folder is None:
@@ -88,7 +88,7 @@ def _config_files(folder: Path) -> Iterator[tuple[str, Path]]:
             yield tier, file
 
 
-def _read_entries(node: Any, tier: str | None, soc: str | None) -> Iterator[_Entry]:
+def _read_entries(node: Any, tier: str | None, soc: str | None) -> Iterator[_ScheduledFile]:
     """Yield the entries at any depth. The nearest key that names a chip, such as a3-560t, gives theirs."""
     if isinstance(node, list):
         for item in node:
@@ -96,10 +96,12 @@ def _read_entries(node: Any, tier: str | None, soc: str | None) -> Iterator[_Ent
     if not isinstance(node, dict):
         return
     if path := node.get("config_file_path"):
-        yield _Entry(Path(str(path)).stem, str(node.get("config_base_path") or "").strip("./"), tier, soc)
+        yield _ScheduledFile(
+            Path(str(path)).stem, str(node.get("config_base_path") or "").strip("./"), tier, soc
+        )
     if isinstance(models := node.get("model_list"), list):
         for model in models:
-            yield _Entry(str(model), "", tier, soc)
+            yield _ScheduledFile(str(model), "", tier, soc)
     for key, inner in node.items():
         yield from _read_entries(inner, None if key == _ON_REQUEST else tier, _soc_in(key) or soc)
 

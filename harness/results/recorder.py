@@ -97,6 +97,7 @@ class Recorder:
         self.checks: dict[str, tuple[CaseResult, str]] = {}  # the case and the check's name, by test
         self._engine = planner.engine
         self._waivers = waivers
+        self._launches = not config.option.url
         self._results = list(zip(selection.selected, self.record.cases, strict=True))
         self._pending: dict[str, set[str]] = {}  # by case ID
         self._last_tests = set()
@@ -154,7 +155,7 @@ class Recorder:
         if exit_code and run_verdict(record).green:
             record.errors.append(f"pytest ended with exit code {exit_code}. Its output says why.")
         record.notices += self._waivers.notices(self._results)
-        if seconds := full_durations(record):
+        if self._launches and (seconds := full_durations(record)):
             Durations(self._engine).record(seconds)
         logger.debug("verdict: %s", run_verdict(record).line)
         if self._writer.close():

@@ -102,8 +102,9 @@ def test_exit_code_summary_record_junit_report_and_gate_agree(project, seed):
             waived |= known or action == "xfail"
             gaps |= known or action in IN_PART
 
+    project.write("suites/test_own.py", f"import pytest\n{SUITE}")
     project.command("shards", "--out=plan")
-    run = project.run(*options, "--results=results/a2-1", suite=SUITE)
+    run = project.run(*options, "--results=results/a2-1")
     report = json.loads(project.command("report", "results", "--json").output)
     page, markdown = (Path("report", name).read_text("utf-8") for name in ("index.html", "summary.md"))
     gate = project.command("report", "results", "--plan=plan")
