@@ -241,14 +241,15 @@ jobs:
       - name: Offer the new baselines
         if: inputs.record
         run: |
-          _npu-matrix/.venv/bin/npu-matrix offer _npu-matrix/results > _npu-matrix/report/baselines.txt
+          status=0
+          _npu-matrix/.venv/bin/npu-matrix offer _npu-matrix/results 2>&1 | tee _npu-matrix/offer.txt || status=$?
+          printf '\n### New baselines\n\n%s\n\n' "$(sed 's/^/    /' _npu-matrix/offer.txt)" >> "$GITHUB_STEP_SUMMARY"
+          if [ "$status" != 0 ]; then exit "$status"; fi
           echo '*' > _npu-matrix/.gitignore
           git add --all
           git diff --cached --binary > _npu-matrix/report/baselines.patch
-          {
-            printf '\n### New baselines\n\nTo take them, run "git apply baselines.patch" from the report artifact.\n\n'
-            sed 's/^/    /' _npu-matrix/report/baselines.txt
-          } >> "$GITHUB_STEP_SUMMARY"
+          echo 'To take them, run "git apply baselines.patch" with that file of the report artifact.' \
+            >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
         if: always() && needs.plan.result == 'success'
         with:

@@ -11,8 +11,8 @@ from harness.planning.options import OPTIONS, declare
 
 # The options of pytest that most runs need. `--help` lists them first.
 _FROM_PYTEST = {
-    "-m": ("MARKERS", "multicard, singlecard, or as in 'case(ep=True, cards=4)'"),
-    "-k": ("WORDS", "a keyword such as deepseek_ep, or part of an ID or a check's name"),
+    "-m": ("MARKERS", "multicard, singlecard, or 'case(ep=True, cards=4)'"),
+    "-k": ("WORDS", "deepseek_ep and the like, or part of an ID or a check"),
 }
 
 
@@ -32,9 +32,8 @@ def _help() -> str:
     parser = argparse.ArgumentParser(
         prog="npu-matrix run",
         usage="%(prog)s [OPTION ...] [NODE_ID ...]",
-        description="Run the packaged checks and your own on the cases of a tier.",
-        epilog="pytest's other options work too, such as -x, --lf and --co. --help-all lists them.",
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=30),
+        epilog="pytest's own options work too, such as -x and --lf. --help-all lists them.",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=25),
         add_help=False,
     )
     for name, (metavar, text) in _FROM_PYTEST.items():
