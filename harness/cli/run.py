@@ -3,6 +3,7 @@
 import argparse
 import glob
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -70,12 +71,21 @@ def run_pytest(words: list[str], *plugins: object) -> int:
 
 
 def _with_folder(word: str, folders: list[Path]) -> str:
-    """Return a node ID with the folder that pytest leaves out of it. Any other word stays as it is."""
-    file, _, test = word.partition("::")
-    if word.startswith("-") or not file.endswith(".py") or os.path.lexists(file):
+    """Return a node ID with the path that pytest leaves out of it. Any other word stays as it is."""
+    from harness.selection import files_in
+
+    file, separator, test = word.partition("::")
+    if word.startswith("::"):  # pytest names no file if it was given only that one
+        candidates = [path for folder in folders for path in files_in(folder)]
+    elif file.endswith(".py") and not word.startswith("-") and not os.path.lexists(file):
+        # Where the harness is installed under the working folder, as in CI, pytest prints the whole path.
+        file = file.rpartition("/harness/shipped/suites/")[2]
+        candidates = [folder / file for folder in folders]
+    else:
         return word
-    name = test.partition("[")[0].rpartition("::")[2]
-    for folder in folders:
-        if (folder / file).is_file() and name.encode() in (folder / file).read_bytes():
-            return f"{folder}/{word}"
+    name = re.escape(test.partition("[")[0].rpartition("::")[2])
+    defines_it = re.compile(rf"\b(def|class|import) .*\b{name}\b".encode())
+    for path in candidates:
+        if path.is_file() and defines_it.search(path.read_bytes()):
+            return f"{path}{separator}{test}"
     return word

@@ -51,7 +51,7 @@ def _asks_for_cases(args: Sequence[str], option: argparse.Namespace) -> bool:
         return True
     for argument in option.file_or_dir:
         file = Path(argument.partition("::")[0])
-        if "suites" in file.parts or ("::" in argument and not file.exists()):
+        if "suites" in file.parts or ("::" in argument and not file.is_file()):
             return True  # one of the project's checks, or a packaged one as we print it
     if option.file_or_dir:
         return False

@@ -97,10 +97,13 @@ def test_a_run_uses_the_named_folders_and_its_node_ids_can_be_pasted_back(reposi
     printed = re.findall(r"^(?:PASSED|WAIVED) (\S+::\S+)", whole.output, re.MULTILINE)
     assert len(printed) == 3
 
-    # The tier's cover lacks this case.
-    pasted = repository.run(printed[0], printed[-1], f"--results={repository.folder}/pasted")
+    # The tier's cover lacks this case. The first ID is as a CI job prints it.
+    from_ci = f"_npu-matrix/.venv/lib/site-packages/harness/shipped/suites/{printed[0]}"
+    pasted = repository.run(from_ci, printed[-1], f"--results={repository.folder}/pasted")
     pasted.folder = repository.folder / "pasted"
     assert [check.name for check in pasted.cases["m-tp2"].checks] == ["test_label", "test_own"]
+    [again] = re.findall(r"\S*::\S+", repository.run(printed[0], "--collect-only", "-q").output)
+    assert repository.run(again, "--collect-only").exit_code == 0
     assert "--baselines" not in pasted.cases["m-tp2"].reproduce
 
 
