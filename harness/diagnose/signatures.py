@@ -324,7 +324,7 @@ SIGNATURES = (
     Signature("undetermined", "A peer went away", ("Connection closed by peer", "Connection reset by peer"),
         "Another rank ended first. Read its log.", "gloo", Role.HINT),
     Signature("undetermined", "The engine stopped", ("EngineDeadError", "initialization failed"),
-        "This line only wraps the cause, which is not in this log. Read the other ranks' logs.",
+        "The cause is not in this log. Look for a kill in `dmesg`, and read any other host's log.",
         "vllm/v1/engine/exceptions.py", Role.HINT),
     Signature("undetermined", "A worker is slow or stuck", ("No available shared memory broadcast block",),
         "Normal while compiling. Otherwise `py-spy dump` on each worker shows where it waits.",

@@ -104,8 +104,11 @@ class _WorkerProcess:
         theirs.close()
 
     def call(self, method: str, *arguments: object) -> object:
-        self._pipe.send((method, arguments))
-        result = self._pipe.recv()
+        try:
+            self._pipe.send((method, arguments))
+            result = self._pipe.recv()
+        except (EOFError, OSError):  # the worker has died, so `_exit_with_worker` is about to end us
+            threading.Event().wait()
         if isinstance(result, Exception):
             raise RuntimeError(f"Worker failed with error '{result}'")
         return result
