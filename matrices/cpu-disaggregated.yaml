@@ -11,6 +11,10 @@ axes:
       decode:
         serve: {data-parallel-external-lb: true}
       proves: {config: {parallel_config.data_parallel_external_lb: true}}
+    small_cache: # so that the decoder must preempt
+      decode:
+        serve: {num-gpu-blocks-override: 24}
+      proves: {config: {cache_config.num_gpu_blocks_override: 24}}
     ngram:
       serve:
         speculative-config: {method: ngram, num_speculative_tokens: 3, prompt_lookup_max: 3, prompt_lookup_min: 1}
@@ -21,4 +25,4 @@ exclude:
     parallel: [p_tp1_d_tp1, p_tp2_d_tp1, p_tp1_d_tp2, 2p_tp1_d_tp1]
     why: external DP needs a decoder with DP
 include:
-  - {model: tiny-qwen, parallel: p_tp1_d_tp1, decoder: plain}
+  - {model: tiny-qwen, parallel: p_tp1_d_tp1, decoder: small_cache}

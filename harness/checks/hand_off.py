@@ -4,15 +4,14 @@ Neither check is enough alone. A decoder that gets no KV computes the prompt its
 one that gets damaged KV counts it like any other.
 """
 
-import re
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, Tokens
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, Metrics, Tokens, at_once
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import require
@@ -22,19 +21,15 @@ _ANSWER_TOKENS = 12
 _FEWEST_REQUESTS = 4
 _COUNTER_SECONDS = 3.0  # an answer can arrive before the statistics of its step
 
-# Each as a pattern for the start of a sample. Only the first is in every release that counts at all.
-_TAKEN = r"vllm:external_prefix_cache_hits_total\{"
-_COMPUTED = r'vllm:prompt_tokens_by_source_total\{.*source="local_compute"'
-_FAILED = r"vllm:(?:nixl|mooncake)_num_failed_transfers_total\{"
+_TAKEN = "vllm:external_prefix_cache_hits_total"
 
 T = TypeVar("T")
 
 
 def check_hand_off(workloads: Workloads, measured: dict[str, Any], not_judged: list[str]) -> None:
     """Check by the decoders' counters that they took new prompts from the prefillers, and computed none."""
-    server = workloads.server
-    before = server.get("/metrics")
-    if not re.search(f"^{_TAKEN}", before, re.M):
+    server, before = workloads.server, workloads.client.metrics()
+    if not before.by_rank(_TAKEN):
         not_judged.append("whether the decoder takes the KV (its /metrics lack external_prefix_cache_hits)")
         return
 
@@ -48,8 +43,7 @@ def check_hand_off(workloads: Workloads, measured: dict[str, Any], not_judged: l
     spare = sum(min(workloads.limits.block_size, length // 2) for length in lengths)
     deadline = time.monotonic() + _COUNTER_SECONDS
     while True:
-        after = server.get("/metrics")
-        taken, computed, failed = (_moved(name, before, after) for name in (_TAKEN, _COMPUTED, _FAILED))
+        taken, computed, failed = _moved(before, workloads.client.metrics())
         if taken + computed >= sent - spare or time.monotonic() > deadline:
             break
         time.sleep(0.1)
@@ -92,17 +86,19 @@ def _on_every_route(workloads: Workloads, send: Callable[[Tokens, dict[str, Any]
     room = min(len(workloads.document), MAX_PROMPT_LOGPROBS) - _ANSWER_TOKENS
     # Several blocks, of which the last is full, holds one token, or lies in between.
     lengths = cycle(min(room, length) for length in (4 * block, 3 * block + 1, 3 * block + block // 2))
-    pool = ThreadPoolExecutor(len(names))
-    try:
-        sending = []
-        for number, name in enumerate(names):
-            options = {"cache_salt": uuid.uuid4().hex, **routes[name]}
-            sending.append(pool.submit(send, workloads.excerpt(number, next(lengths)), options))
-        return [(name, future.result()) for name, future in zip(names, sending, strict=True)]
-    finally:
-        pool.shutdown(wait=False)  # after an interrupt, stopping the server ends the requests
+    calls = []
+    for number, name in enumerate(names):
+        options = {"cache_salt": uuid.uuid4().hex, **routes[name]}
+        calls.append(partial(send, workloads.excerpt(number, next(lengths)), options))
+    return list(zip(names, at_once(calls), strict=True))
 
 
-def _moved(sample: str, before: str, after: str) -> int:
-    totals = [sum(map(float, re.findall(rf"^{sample}.* (\S+)$", text, re.M))) for text in (before, after)]
-    return round(totals[1] - totals[0])
+def _moved(before: Metrics, after: Metrics) -> tuple[int, int, int]:
+    """Return the tokens taken and computed, and the failed transfers. Older releases count only the first."""
+
+    def rise(name: str, label: str = "") -> int:
+        return round(after.total(name, label) - before.total(name, label))
+
+    computed = rise("vllm:prompt_tokens_by_source_total", 'source="local_compute"')
+    failed = rise("vllm:nixl_num_failed_transfers_total") + rise("vllm:mooncake_num_failed_transfers_total")
+    return rise(_TAKEN), computed, failed

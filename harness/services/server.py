@@ -162,6 +162,7 @@ class Server(Endpoint):
         try:
             answer = self.post("/v1/completions", {"model": self.name, **request})
         except RequestFailed as refusal:
+            refusal.notes.clear()  # the fault gives the cause itself
             what = f"failed its first request: {refusal}"
             raise self.fail(Ending(what, reported=triage_answer(refusal.body))) from None
         if not answer["usage"]["completion_tokens"]:

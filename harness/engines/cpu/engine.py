@@ -155,6 +155,7 @@ class CpuEngine(Engine):
         caches = cache_folder() / "cpu-engine-caches"
         return {
             "OMP_NUM_THREADS": str(self.platform.threads_per_slot),
+            "NUMBA_NUM_THREADS": str(self.platform.threads_per_slot),  # for the ngram drafter
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding wants a NUMA node for each rank
             # Or glibc hands each freed tensor back to the kernel, and the next one is paged in anew.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

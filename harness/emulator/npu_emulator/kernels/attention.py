@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu_emulator import do_nothing, require_emulated
 from npu_emulator.kernels.basic import npu_interleave_rope, npu_rms_norm
-from npu_emulator.kernels.registry import PUBLIC, atb_kernel, kernel, kernel_with_shapes
+from npu_emulator.kernels.registry import PUBLIC, atb_kernel, extension_kernel, kernel, kernel_with_shapes
 
 _NO_MASK, _CAUSAL = 0, 3  # values of `sparse_mode`
 
@@ -109,6 +109,23 @@ def npu_paged_cache_load(
 @kernel
 def npu_gather_pa_kv_cache(*args: Any, seq_offset: Tensor, key: Tensor, value: Tensor) -> None:
     npu_paged_cache_load(*args, seq_starts=seq_offset, key=key, value=value)
+
+
+@extension_kernel
+def transpose_kv_cache_by_block(
+    key_caches: Sequence[Tensor],
+    value_caches: Sequence[Tensor],
+    blocks: Tensor,
+    block_size: int,
+    heads: int,
+    head_size: int,
+    senders: int,
+    layers: int,
+) -> None:
+    """Sort by token the blocks into which each TP rank of a prefiller has put its own heads in one piece."""
+    for cache in (*key_caches[:layers], *value_caches[:layers]):
+        by_sender = cache[blocks].view(len(blocks), senders, block_size, -1)
+        cache[blocks] = by_sender.transpose(1, 2).reshape(len(blocks), *cache.shape[1:])
 
 
 def _attend(
