@@ -33,6 +33,7 @@ _SINGLE_TOKEN_FACTOR = 60  # one garbage token among hundreds hardly moves the m
 # moved a healthy model's logprob by 1, would outweigh all the others of a short answer.
 _REROUTED_TOKEN = 3.0
 
+_NO_LOGPROBS = "consistency (the case has no logprobs)"
 _SCORED_ONE_BY_ONE = 3  # tokens of each answer, where each costs a request for lack of prompt logprobs
 
 
@@ -136,7 +137,8 @@ class LogprobComparator:
         if not answers:
             raise HarnessError(f"There is no answer to compare for {subject}.")
         if "logprobs" not in client.server.capabilities:
-            self.not_judged.append(f"logprobs of {subject}")
+            if _NO_LOGPROBS not in self.not_judged:
+                self.not_judged.append(_NO_LOGPROBS)
             return
         if "prompt_logprobs" not in client.server.capabilities:
             answers = [_last_tokens(answer) for answer in answers]

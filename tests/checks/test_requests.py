@@ -220,7 +220,9 @@ def test_a_split_head_is_judged_without_prompt_logprobs(config, mixes_masks):
 def test_reduced_sampling_is_never_asked_for_logprobs():
     server = FakeServer(case_with({"enable_reduce_sample": True}))
     assert "enable_reduce_sample" in missing_capabilities(server.case)["logprobs"]
-    assert judge(server, consistency.check_single_requests).not_judged == ["logprobs of a lone request"]
+    assert judge(server, consistency.check_single_requests).not_judged == [
+        "consistency (the case has no logprobs)"
+    ]
     with pytest.raises(HarnessError, match="no logprobs to compare"):
         server.check_fixtures()[0].score_document([1])
     assert not any("logprobs" in body for body in server.requests)
