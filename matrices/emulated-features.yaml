@@ -2,31 +2,27 @@
 backend: ascend
 releases: ">=0.23,<0.24"
 models:
-  tiny-ngram:
-    like: tiny-qwen
-    serve:
-      speculative-config: {method: ngram, prompt_lookup_min: 1, prompt_lookup_max: 3, num_speculative_tokens: 3}
-  tiny-eagle:
-    like: tiny-llama
-    serve: {speculative-config: {method: eagle, model: $MODEL/eagle, num_speculative_tokens: 3}}
   tiny-eplb:
     like: tiny-qwen-moe
     additional_config:
       eplb_config: {dynamic_eplb: true, expert_heat_collection_interval: 40, algorithm_execution_interval: 10}
     env: {DYNAMIC_EPLB: "true"}
+  tiny-dcp:
+    like: tiny-deepseek-bf16
+    serve: {decode-context-parallel-size: 2, max-model-len: 1024}
   tiny-flashcomm:
     like: tiny-qwen
     env: {VLLM_ASCEND_ENABLE_FLASHCOMM1: 1}
     additional_config: {weight_prefetch_config: {enabled: true}}
     proves: {uses: SequenceRowParallelOp, config: {ascend_config.weight_prefetch_config.enabled: true}}
 axes:
-  model: [tiny-ngram, tiny-eagle, tiny-idefics]
+  model: [tiny-ngram, tiny-eagle, tiny-lora, tiny-idefics]
   parallel: tp1
   graph: eager
 cover: {pr: none, nightly: each, weekly: each}
 include:
   - {model: tiny-eplb, parallel: tp2_ep}
-  - {model: tiny-flashcomm, parallel: tp2}
+  - {model: [tiny-dcp, tiny-flashcomm], parallel: tp2}
 serve:
   max-model-len: 512
   max-num-seqs: 16

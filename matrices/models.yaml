@@ -53,6 +53,32 @@ models:
     dtype: bfloat16 # the only one that its CPU kernels take
     serve: {max-model-len: 1024}
   tiny-idefics: {like: tiny-qwen, generated: idefics3, model_type: idefics3, family: idefics, images: true}
+  tiny-eagle:
+    like: tiny-llama
+    serve: {speculative-config: {method: eagle, model: $MODEL/eagle, num_speculative_tokens: 3}}
+  tiny-mtp:
+    like: tiny-deepseek-mtp
+    serve:
+      speculative-config: {method: mtp, num_speculative_tokens: 2}
+      max-num-batched-tokens: 1024 # with MTP and MLA on the CPU, a longer prompt waits for ever
+  tiny-ngram:
+    like: tiny-qwen
+    serve:
+      speculative-config: {method: ngram, prompt_lookup_min: 1, prompt_lookup_max: 3, num_speculative_tokens: 3}
+  tiny-draft:
+    like: tiny-qwen-tools
+    serve: {speculative-config: {method: draft_model, model: $MODEL/draft, num_speculative_tokens: 3}}
+  tiny-lora:
+    like: tiny-qwen-tools
+    serve:
+      enable-lora: true
+      lora-modules: [one=$MODEL/adapter-1, two=$MODEL/adapter-2, three=$MODEL/adapter-3]
+      max-loras: 2 # fewer than there are adapters, so that they take turns
+      max-lora-rank: 8
+      # With the head among them, prompt logprobs in a batch kill vLLM's CPU engine.
+      lora-target-modules: [qkv_proj, o_proj, gate_up_proj, down_proj]
+    env: {VLLM_ALLOW_RUNTIME_LORA_UPDATING: 1}
+    proves: {config: {lora_config.max_loras: 2}}
   smollm2-135m:
     source: HuggingFaceTB/SmolLM2-135M-Instruct
     family: smollm

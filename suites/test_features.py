@@ -46,7 +46,7 @@ def test_adapters(workloads: Workloads, oracle: LogprobComparator, reference_cho
     check_adapters(workloads, oracle, reference_choice.reference)
 
 
-@pytest.mark.check(order=53, needs={"api_server", "logprobs"})
+@pytest.mark.check(order=53, needs={"api_server", "logprobs", "structured_output"})
 def test_structured_output(workloads: Workloads, oracle: LogprobComparator) -> None:
     check_grammars(workloads, oracle)
 

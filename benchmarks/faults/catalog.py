@@ -88,6 +88,33 @@ FAULTS = {
         "(?s)no progress.*suspect chunked prefill",
         parallel="pp2",
     ),
+    "drafts_in_batch": Fault(
+        "faulty_features.WrongDraftsInBatch", "test_speculation", "in a batch", "tiny-eagle"
+    ),
+    "later_drafts": Fault(
+        "faulty_features.WrongLaterDrafts", "test_speculation", "baseline.*position 2 fell", "tiny-eagle"
+    ),
+    "drafter_wears_out": Fault(
+        "faulty_features.DrafterWearsOut", "test_speculation_lasts", "at the end", "tiny-eagle"
+    ),
+    "sampled_drafts": Fault(
+        "faulty_features.AcceptsSampledDrafts", "test_speculated_answers", "change the odds", "tiny-draft"
+    ),
+    "cache_ignores_adapter": Fault(
+        "faulty_features.CacheIgnoresAdapter", "test_adapters", "cache", "tiny-lora"
+    ),
+    "cache_ignores_pixels": Fault(
+        "faulty_features.CacheIgnoresPixels", "test_images", "ignores the pixels", "tiny-idefics"
+    ),
+    "image_after_chunk": Fault(
+        "faulty_features.WrongImageAfterChunk", "test_images", "chunk", "tiny-idefics"
+    ),
+    "state_on_cache_hit": Fault(
+        "faulty_features.ForgetsStateOnCacheHit",
+        "test_hybrid_attention",
+        "sent again.*recurrent state",
+        "tiny-qwen-next",
+    ),
     # Not injected: three bugs that vLLM 0.32.0 has on the CPU.
     "real_plain_rope": Fault("Healthy", "test_logprobs", "differ from the start", PLAIN_ROPE),
     "real_expert_reload": Fault(

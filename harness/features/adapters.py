@@ -74,7 +74,7 @@ def _check_mixed_batch(
             owners.append(name)
             calls.append(partial(clients[name].generate, [prompt], 6 + 3 * (number % 5), rank))
     answers = at_once(calls)
-    advice = "Alone it is right, so suspect which adapter each row of a batch gets, and reused adapter slots."
+    advice = "Alone it is right, so suspect which adapter each row gets, reused slots, and the prefix cache."
     for name, client in clients.items():
         own = [answer for owner, [answer] in zip(owners, answers, strict=True) if owner == name]
         _require_consistent(oracle, client, own, f"{name} in a mixed batch", advice)

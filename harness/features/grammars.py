@@ -14,6 +14,7 @@ from harness.features.requests import PLAIN_SAMPLING, beside
 from harness.matrix.features import Features
 from harness.services import completions
 from harness.services.completions import COMPLETIONS, Json
+from harness.services.errors import EngineFailed, RequestFailed
 
 _MOST_TOKENS = 28
 _END_OF_REASONING = "</think>"
@@ -21,19 +22,19 @@ _END_OF_REASONING = "</think>"
 
 @dataclass(frozen=True)
 class _Grammar:
-    """A value of `structured_outputs`, and how to tell that a text keeps to it."""
+    """The fields of a request that name a grammar, and how to tell that a text keeps to it."""
 
-    rule: Json
+    request: Json
     is_whole: Callable[[str], object]
     may_be_cut: Callable[[str], object] = lambda text: False  # for an answer that ran out of tokens
 
 
 def _regex(pattern: str) -> _Grammar:
-    return _Grammar({"regex": pattern}, partial(re.fullmatch, pattern))
+    return _Grammar({"structured_outputs": {"regex": pattern}}, partial(re.fullmatch, pattern))
 
 
 def _choice(*words: str) -> _Grammar:
-    return _Grammar({"choice": list(words)}, lambda text: text in words)
+    return _Grammar({"structured_outputs": {"choice": list(words)}}, lambda text: text in words)
 
 
 def _object(key: str, *values: object) -> _Grammar:
@@ -46,7 +47,7 @@ def _object(key: str, *values: object) -> _Grammar:
     }
     valid = [_squeeze(json.dumps({key: value})) for value in values]
     return _Grammar(
-        {"json": schema},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}},
         lambda text: _squeeze(text) in valid,
         lambda text: any(one.startswith(_squeeze(text)) for one in valid),
     )
@@ -79,25 +80,34 @@ def check_grammars(workloads: Workloads, oracle: LogprobComparator) -> None:
             oracle.not_judged.append(f"structured output (the model's reasoning has no {_END_OF_REASONING})")
             return
 
-    def ask(number: int, prompt: str) -> Json:
-        body: Json = {**PLAIN_SAMPLING, "prompt": prompt + ending, "max_tokens": _MOST_TOKENS}
-        body["structured_outputs"] = _GRAMMARS[number].rule
-        if number % 3 == 2:
-            body["temperature"] = 1
-        choice: Json = completions.complete(server, COMPLETIONS, body, rank)["choices"][0]
-        return choice
-
     prompts = text.openings(len(_GRAMMARS))
-    constrained = [partial(ask, number, prompt) for number, prompt in enumerate(prompts)]
-    free, choices = beside(partial(client.generate, prompts[:2], 16, rank), constrained)
-    for grammar, choice in zip(_GRAMMARS, choices, strict=True):
-        answer, stopped = choice["text"], choice["finish_reason"] == "stop"
-        require(
-            grammar.is_whole(answer) if stopped else grammar.may_be_cut(answer),
-            f"The answer {answer!r} (finish_reason '{choice['finish_reason']}') does not keep to its "
-            f"grammar, {json.dumps(grammar.rule)}. {len(_GRAMMARS)} grammars ran at once: suspect which row "
-            "gets which mask, or that none is applied.",
-        )
-    oracle.measured["answers"] = [choice["text"] for choice in choices]
+    constrained = [partial(_ask, workloads, number, prompt + ending) for number, prompt in enumerate(prompts)]
+    free, answers = beside(partial(client.generate, prompts[:2], 16, rank), constrained)
+    oracle.measured["answers"] = answers
     advice = "They have no grammar, and ran beside requests that have. Suspect a mask on the wrong row."
     oracle.require_consistent(client, free, "free answers", advice)
+
+
+def _ask(workloads: Workloads, number: int, prompt: str) -> str:
+    """Return an answer under one of the grammars, or fail if it does not keep to it."""
+    grammar = _GRAMMARS[number]
+    body: Json = {**PLAIN_SAMPLING, "prompt": prompt, "max_tokens": _MOST_TOKENS, **grammar.request}
+    if number % 3 == 2:
+        body |= {"temperature": 1, "n": 2}  # each of the two needs a state of its own
+    rule = json.dumps(grammar.request)
+    advice = f"{len(_GRAMMARS)} grammars ran at once: suspect which row gets which mask, if any."
+    try:
+        choices = completions.complete(workloads.server, COMPLETIONS, body, workloads.ranks[0])["choices"]
+    except RequestFailed as failure:
+        if failure.status < 500 and not isinstance(failure, EngineFailed):
+            raise
+        raise AssertionError(
+            f"The server gave up on a request with {rule}, as vLLM does if a token breaks it. {advice}"
+        ) from None
+    for choice in choices:
+        answer, reason = choice["text"], choice["finish_reason"]
+        require(
+            grammar.is_whole(answer) if reason == "stop" else grammar.may_be_cut(answer),
+            f"The answer {answer!r} (finish_reason '{reason}') breaks its grammar, {rule}. {advice}",
+        )
+    return str(choices[0]["text"])

@@ -44,7 +44,7 @@ def check_images(workloads: Workloads, oracle: LogprobComparator, reference: Ref
         "Two different images gave the same logprobs. The model does not see them, or a cache mixes them up.",
     )
     if expected:
-        advice = "If text alone is right, suspect the image processor, the encoder and the positions."
+        advice = "If text alone is right, suspect the processor, the encoder, positions and chunk borders."
         for question, answer, truth in zip(asked, batched, expected, strict=True):
             _require_same(oracle, answer, truth, question.name, "transformers", advice)
     else:

@@ -4,6 +4,7 @@ import math
 import uuid
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from weakref import WeakKeyDictionary
 
 from harness.accuracy.baselines import output_affecting_options
@@ -33,6 +34,17 @@ _TOP_K = 4
 _SAMPLED_LENGTH = 48
 _SIGMAS = 5  # a healthy sampler goes beyond it once in a million runs
 _SAMPLER_ROUNDING = 0.02  # of a probability
+
+_MANY_DRAFTS = 60
+_CHANCE = 0.02  # that a wrong guess is accepted, at most
+# Any other key of the speculative config may make drafts shorter than `num_speculative_tokens`.
+_FIXED_LENGTH_KEYS = {
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+}
 
 # These draft only where the text repeats itself.
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
@@ -204,14 +216,29 @@ def _gate(
 ) -> None:
     server, file = workloads.server, choice.acceptance
     new = AcceptanceBaseline(format=1, source=server.case.id, exact=_is_exact(workloads), workloads=measured)
-    if file and file.recording:
-        recorded.offer_acceptance(new, file, server.folder)
-    elif file and file.accepted:
+    if file and file.accepted:
         drops = list(new.drops(AcceptanceBaseline.load(file.accepted)))
         require(
             not drops,
             f"Fewer drafts are accepted than in the baseline ({file.accepted}): {'; '.join(drops)}. If only "
             "later positions fell, suspect the positions, slots and hidden states of the drafter's steps.",
         )
+        return
+    _require_every_position(workloads, list(measured.values()))
+    if file and file.recording:
+        recorded.offer_acceptance(new, file, server.folder)
     else:
         oracle.not_judged.append("acceptance of drafts: no baseline")
+
+
+def _require_every_position(workloads: Workloads, measured: Sequence[Acceptance]) -> None:
+    """A drafter's later guesses are worse than its first, but not as bad as chance."""
+    if not Features(workloads.server.case).speculation.keys() <= _FIXED_LENGTH_KEYS:
+        return
+    accepted = [sum(counts) for counts in zip(*(one.accepted for one in measured), strict=True)]
+    for position, (earlier, count) in enumerate(pairwise(accepted), start=2):
+        require(
+            earlier < _MANY_DRAFTS or count > _CHANCE * earlier,
+            f"{earlier} drafts were accepted up to position {position - 1}, and only {count} at position "
+            f"{position}. Suspect the positions, slots and hidden states of the drafter's later steps.",
+        )

@@ -17,7 +17,7 @@ from harness.matrix.case import TIERS, Case, Layer, Matrix, Value
 from harness.matrix.loading import read_matrix
 from harness.planning.planner import Planner
 from harness.platforms.platform import Options
-from harness.references.data import Reference
+from harness.references import recorded
 from harness.results import waivers
 
 
@@ -183,9 +183,9 @@ def _lint_baselines(report: LintReport, folder: Path) -> None:
             if file != expected:
                 cause = f"no run finds this baseline here. Move it to {expected}, which is what its key says."
                 raise InputError(Place(file, 1), cause, "key")
-    for file in folder.rglob("logprobs-*.json"):
+    for file in recorded.files_in(folder):
         report.files.add(file)
         try:
-            Reference.load(file)
+            recorded.load(file)
         except HarnessError as error:
             report.findings.append(Finding(Place(file, 1), "", str(error)))

@@ -34,6 +34,7 @@ def questions(most_images: int) -> list[Question]:
     ]
     if most_images > 1:
         asked.append(Question("two images in one prompt", (tall, first), words))
+        asked.append(Question("the same image twice", (second, second), words))
     return asked
 
 

@@ -61,7 +61,7 @@ def changes(case_folder: Path, baselines: Path) -> list[Change]:
     """Compare what a case recorded with what `accept` would replace, and return one change for each."""
     found = []
     for name in _offered(case_folder):
-        new = _load_offered(case_folder, name)
+        new = load(case_folder / _CANDIDATES / name)
         old = _accepted(name, baselines)
         words, differs = "none -> a first reference", False
         if isinstance(new, AcceptanceBaseline):
@@ -77,14 +77,18 @@ def accept(case_folder: Path, baselines: Path) -> list[Path]:
     """Copy what a case recorded into a folder of baselines, and return the new files."""
     written = []
     for name in _offered(case_folder):
-        _load_offered(case_folder, name).save(baselines / name)
+        load(case_folder / _CANDIDATES / name).save(baselines / name)
         written.append(baselines / name)
     return written
 
 
-def _load_offered(case_folder: Path, name: Path) -> Reference | AcceptanceBaseline:
-    file = case_folder / _CANDIDATES / name
-    return AcceptanceBaseline.load(file) if name.name.startswith(acceptance.PREFIX) else Reference.load(file)
+def files_in(folder: Path) -> list[Path]:
+    """Return the references and the baselines of acceptance in a folder of baselines."""
+    return sorted([*folder.rglob("logprobs-*.json"), *folder.rglob(f"{acceptance.PREFIX}-*.json")])
+
+
+def load(file: Path) -> Reference | AcceptanceBaseline:
+    return AcceptanceBaseline.load(file) if file.name.startswith(acceptance.PREFIX) else Reference.load(file)
 
 
 def _compare_acceptance(new: AcceptanceBaseline, old_path: Path | None) -> tuple[str, bool]:
@@ -123,8 +127,7 @@ def _compare(new: Reference, old_path: Path, limits: tuple[float, float]) -> tup
 
 def _offered(case_folder: Path) -> list[Path]:
     folder = case_folder / _CANDIDATES
-    files = [*folder.rglob("logprobs-*.json"), *folder.rglob(f"{acceptance.PREFIX}-*.json")]
-    return [file.relative_to(folder) for file in sorted(files)]
+    return [file.relative_to(folder) for file in files_in(folder)]
 
 
 def _accepted(name: Path, baselines: Path) -> Path | None:

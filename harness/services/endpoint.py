@@ -27,6 +27,7 @@ CAPABILITIES = (
     "sleep",
     "speculation",
     "streaming",
+    "structured_output",
 )
 
 
@@ -43,6 +44,9 @@ def missing_capabilities(case: Case) -> dict[str, str]:
         missing["sleep"] = "the case has no sleep level"
     if not any(option.startswith("spec") and value for option, value in case.serve.items()):
         missing["speculation"] = "the case has no `speculative-config`"
+    # Its scheduler.py in vllm-ascend 0.11 makes no grammar mask, and dies on a request that waits for one.
+    if (case.additional_config.get("ascend_scheduler_config") or {}).get("enabled"):
+        missing["structured_output"] = "the Ascend scheduler of vllm-ascend 0.11 has none"
     if case.roles:
         missing["rank_prompt_logprobs"] = "a prefiller gives them, whichever DP rank of the decoder is asked"
     if _splits_lm_head(case.roles.get("prefill", case)):

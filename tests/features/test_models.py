@@ -119,7 +119,7 @@ def test_healthy_images_pass_and_say_if_they_lack_a_reference():
         workloads, oracle = Seeing().check_fixtures()
         check_images(workloads, oracle, reference)
         assert oracle.not_judged == missing
-        assert oracle.measured["cached images"] == 4
+        assert oracle.measured["cached images"] == 5
 
 
 @pytest.mark.parametrize(

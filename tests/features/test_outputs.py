@@ -6,6 +6,7 @@ import pytest
 
 from harness.features.grammars import check_grammars
 from harness.features.tools import check_parsers
+from harness.services.errors import RequestFailed
 from harness.testing import FakeServer, make_case
 
 VALID = {
@@ -22,11 +23,11 @@ class Constrained(FakeServer):
     regex_answer = staticmethod(VALID.get)
 
     def post(self, path, body=None, *, rank=None):
-        rule = (body or {}).get("structured_outputs")
+        rule = (body or {}).get("structured_outputs") or (body or {}).get("response_format")
         if not rule:
             return super().post(path, body, rank=rank)
         text, reason = self.json_answer
-        if "json" not in rule:
+        if "json_schema" not in rule:
             text, reason = rule["choice"][0] if "choice" in rule else self.regex_answer(rule["regex"]), "stop"
         return {"choices": [{"index": 0, "text": text, "finish_reason": reason}]}
 
@@ -40,12 +41,17 @@ def test_valid_answers_pass_and_so_does_json_that_is_cut_in_white_space(answer):
     assert answer[0] in oracle.measured["answers"]
 
 
+def give_up(pattern):
+    raise RequestFailed("/v1/completions", 500, "Internal server error")
+
+
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
     [
-        ("regex_answer", lambda pattern: "56789567", "'56789567'.*does not keep to its grammar.*A-F"),
-        ("json_answer", ('{"N":', "stop"), "does not keep to its grammar"),
-        ("json_answer", ('{"M": ', "length"), "does not keep to its grammar"),
+        ("regex_answer", give_up, "gave up on a request.*which row gets which mask"),
+        ("regex_answer", lambda pattern: "56789567", "'56789567'.*breaks its grammar.*A-F"),
+        ("json_answer", ('{"N":', "stop"), "breaks its grammar"),
+        ("json_answer", ('{"M": ', "length"), "breaks its grammar"),
         ("logprob_error", lambda step: step.decode, "a mask on the wrong row"),
     ],
 )

@@ -86,6 +86,7 @@ def is_long(body):
         ("drafts_for", lambda body: 0, "no draft was made for short prompts"),
         ("rates", lambda body: (0, 0), "None of 192 drafts for short prompts was accepted"),
         ("rates", lambda body: (0.75, 0.25 if len(body["prompt"]) == 6 else 0.5), "in a batch.*position 2"),
+        ("rates", lambda body: (0.75, 0), "up to position 1, and only 0 at position 2"),
         ("drafts_for", lambda body: 4 if len(body["prompt"]) == 6 else 12, "in a batch.*came from drafts"),
         (
             "edit_reply",

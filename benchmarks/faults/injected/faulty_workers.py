@@ -17,7 +17,8 @@ def _retile(weight: Any) -> None:
 class Healthy(Worker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        layers = self.get_model().model.layers
+        # The last list, since an image encoder has one too.
+        *_, layers = (one for name, one in self.get_model().named_modules() if name.endswith(".layers"))
         self.inject(layers[len(layers) // 2])
 
     def inject(self, layer: Any) -> None:

@@ -11,7 +11,7 @@ native.register_device(npu)
 
 # These register operators for the device, so they need its name.
 from npu_emulator import collectives, libraries, stream  # noqa: E402, F401
-from npu_emulator.kernels import attention, basic, experts, quantization, registry  # noqa: E402, F401
+from npu_emulator.kernels import attention, basic, experts, lora, quantization, registry  # noqa: E402, F401
 
 globals().update(registry.PUBLIC)
 libraries.install()

@@ -108,7 +108,12 @@ _IMAGE_TEMPLATE = _CHAT_TEMPLATE.replace(
     "{% for part in message['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>' }}"
     "{% endfor %}",
 )
-_ADAPTER_RANKS = (8, 4, 8)
+_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_ADAPTERS: list[dict[str, Any]] = [
+    {"r": 8, "target_modules": _PROJECTIONS},
+    {"r": 4, "target_modules": ["q_proj", "v_proj", "up_proj"]},  # only parts of the layers that vLLM fuses
+    {"r": 8, "target_modules": _PROJECTIONS, "use_rslora": True, "lora_alpha": 6},
+]
 
 Weights = dict[str, Any]
 
@@ -215,16 +220,17 @@ def _save_companions(weights: Weights, folder: Path) -> None:
     noisy = {name: tensor + 0.004 * torch.randn_like(tensor) for name, tensor in weights.items()}
     _save_drafter(noisy, folder, "draft")
     layers = sorted(name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight"))
-    targets = sorted({layer.rpartition(".")[2] for layer in layers})
-    for number, rank in enumerate(_ADAPTER_RANKS, start=1):
-        tensors = {}
+    for number, settings in enumerate(_ADAPTERS, start=1):
+        tensors, rank = {}, settings["r"]
         for layer in layers:
+            if not layer.endswith(tuple(settings["target_modules"])):
+                continue
             outputs, inputs = weights[f"{layer}.weight"].shape
             tensors[f"base_model.model.{layer}.lora_A.weight"] = 0.05 * torch.randn(rank, inputs)
             tensors[f"base_model.model.{layer}.lora_B.weight"] = 0.05 * torch.randn(outputs, rank)
         adapter = folder / f"adapter-{number}"
         _write_weights(tensors, adapter / "adapter_model.safetensors")
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": 16, "target_modules": targets}
+        config = {"peft_type": "LORA", "lora_alpha": 16, **settings}
         (adapter / "adapter_config.json").write_text(json.dumps(config))
 
 

@@ -204,7 +204,7 @@ def npu_fused_infer_attention_score(
 
     output = _in_layout(torch.cat(outputs).to(query.dtype), input_layout)
     if out is None:
-        return output.contiguous(), torch.cat(sums)
+        return output.contiguous(), _in_layout(torch.cat(sums), input_layout)
     out[0][: len(output)].copy_(output)
     return None
 

@@ -1,4 +1,4 @@
-"""Changes to how vLLM runs linear, expert and LoRA layers, and top-k, on the CPU."""
+"""Changes to how vLLM runs linear, expert and LoRA layers on the CPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from vllm.lora.punica_wrapper import punica_cpu
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.v1.sample.ops import topk_topp_sampler
 
 _HAS_HALF_ARITHMETIC = torch.cpu.get_capabilities().get("avx512_bf16", False)
 _FEW_ROWS = 3  # up to which widening a weight costs more than it saves
@@ -26,7 +25,6 @@ def install() -> None:
     CPUUnquantizedExperts.apply = _heeding_expert_map(CPUUnquantizedExperts.apply)
     MoERunner._select_forward = _opaque_experts
     lora_ops.bgmv_shrink = punica_cpu.bgmv_shrink = _sparing_base_rows(lora_ops.bgmv_shrink)
-    topk_topp_sampler.apply_top_k_only = _allowing_no_rows(topk_topp_sampler.apply_top_k_only)
 
 
 def _use_plain_weight(layer: Any, remove_weight: bool) -> None:
@@ -69,11 +67,6 @@ def _sparing_base_rows(shrink: Any) -> Any:
         output.masked_fill_(slots[:, None] < 0, 0)
 
     return shrink_adapted_rows
-
-
-def _allowing_no_rows(top_k: Any) -> Any:
-    """A speculating server's step may hold no draft, and the stock kernel dies on an empty batch."""
-    return lambda logits, k: top_k(logits, k) if len(logits) else logits
 
 
 def _heeding_expert_map(apply: Any) -> Any:
