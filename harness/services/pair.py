@@ -20,6 +20,8 @@ from harness.services.errors import ServerFault
 from harness.services.process import ServerProcess
 from harness.services.server import Server
 from harness.services.tree import ProcessTree
+from harness.services.watchdog import LogTail
+from harness.terminal import printable
 
 _ROUTE_FIELD = "npu_matrix_route"  # see `npu_matrix_engine.relay`
 _FIRST_TOKENS = 3  # enough for a decode step, which is what proves a graph
@@ -94,7 +96,12 @@ class _RelayProcess(ServerProcess):
         """Return the fault of the first process that has ended, or whose engine is dead."""
         if self._ended:
             name = self._ended[0]
-            return _named(name, self._behind[name].fail_as_ended())
+            fault = _named(name, self._behind[name].fail_as_ended())
+            if fault.cause and fault.cause.text:
+                return fault
+            tail = LogTail(self._behind[name].log)  # such as a proxy's, whose errors no signature knows
+            tail.read()
+            return ServerFault(f"{fault}\nIts last line: {printable(tail.last_line[:300])}", fault.cause)
         for side in self._sides:
             process = side.server.process
             is_dead = self.served_from is not None and not ending.frozen and not side.server.is_healthy()

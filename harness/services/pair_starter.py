@@ -92,4 +92,4 @@ def _checkout(python: Path) -> Path:
         raise HarnessError(
             f"`proxy` names {{checkout}}, but {python} has no vllm_ascend. Give the script's path."
         )
-    return package.parent
+    return package.resolve().parent  # the emulator links to the package

@@ -174,11 +174,11 @@ def test_the_death_of_a_role_ends_the_pair_with_its_cause_and_both_logs(tmp_path
 def test_a_proxy_that_does_not_start_ends_the_pair(tmp_path):
     planner, case = plan(tmp_path, "p_tp1_d_tp1", "proxy: missing.py")
     with (
-        pytest.raises(ServerFault, match="The proxy server exited with code 2 before it was ready"),
+        pytest.raises(ServerFault, match="The proxy server exited with code 2 before it was ready") as raised,
         running(Starter(planner.engine), case, tmp_path, 2),
     ):
         pass
-    assert str(tmp_path / "missing.py") in (tmp_path / "proxy/server.log").read_text()
+    assert str(tmp_path / "missing.py") in str(raised.value)
 
 
 def test_a_decoder_on_another_host_serves_and_its_death_is_explained(tmp_path):

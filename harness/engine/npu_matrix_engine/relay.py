@@ -351,9 +351,11 @@ async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 
 async def application(config: Json) -> web.Application:
-    # The harness has the deadlines. vLLM closes a connection that has been idle for 5 s.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
-    session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+    # No connection is kept: vLLM closes one without notice when it is idle, and after some refusals.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    session = aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout()
+    )  # the harness has them
     app = web.Application(client_max_size=1 << 30)
     app.router.add_route("*", "/{path:.*}", Relay(session, config).answer)
     app.on_cleanup.append(lambda _: session.close())
