@@ -98,7 +98,10 @@ def npu_moe_init_routing_v2(*args: Any, **options: Any) -> tuple[Tensor, ...]:
 @kernel
 def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor) -> Tensor:
     rows = permuted_tokens[sorted_indices.long()].view(*probs.shape, -1)
-    return (rows.float() * probs[..., None]).sum(1).to(rows.dtype)
+    # Under EP, vllm-ascend points a choice of another rank's expert at row 1, with a weight of 0. That row
+    # may be padding made from memory that was never written, and 0 times NaN would then spoil every token.
+    weights = probs[..., None]
+    return (rows.float() * weights).masked_fill(weights == 0, 0).sum(1).to(rows.dtype)
 
 
 def _grouped_shapes(
