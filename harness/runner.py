@@ -97,6 +97,8 @@ class CaseRun:
         if self._lost and self._lost.check == check:
             self._lost = None
             self.stop_services()
+        if self._deployment and (server := self._deployment.servers.get(MAIN)):
+            server.forget_errors()
         if self.case.id in self.runner.problems:
             self.launch()  # fails with that cause, whichever fixture comes first
 

@@ -56,7 +56,7 @@ class _Hit(NamedTuple):
 def triage(log: Path, served_from: int | None = None) -> Cause:
     """Return the cause that a log shows. It is read in blocks, so its size does not matter to memory.
 
-    ``served_from`` is the log's size when the server first answered: it survived the errors before that.
+    ``served_from`` is the log's size when the server last seemed well: it survived the errors before that.
     """
     try:
         with _open(log) as file:

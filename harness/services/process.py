@@ -33,7 +33,7 @@ class ServerProcess:
     def __init__(self, tree: ProcessTree, hang_up: Callable[[], None]) -> None:
         self.tree = tree
         self.log = Path(tree.spec.log)
-        self.served_from: int | None = None  # the log's size when the server became ready
+        self.served_from: int | None = None  # the log's size when the server was last known to be well
         self.ending: Ending | None = None  # stays None if it was only stopped
         self.fault: ServerFault | None = None
         self._hang_up = hang_up

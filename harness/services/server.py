@@ -137,6 +137,11 @@ class Server(Endpoint):
         self.raise_if_gone()
         self._process.mark_ready()
 
+    def forget_errors(self) -> None:
+        """Keep a later fault from being blamed on errors that it has survived, such as refused requests."""
+        if self.is_healthy():
+            self._process.mark_ready()
+
     def watched(self, factor: float = 1) -> AbstractContextManager[None]:
         """Fail if the server stalls inside this block. It is for requests sent to `url` directly."""
         return self._watcher.watched(factor)

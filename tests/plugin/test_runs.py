@@ -85,3 +85,21 @@ def test_a_download_in_another_dtype_than_planned_takes_no_card(standin_host):
     assert run.outcomes == {"unsaid": "error", "said": "passed"}
     assert run.cases["unsaid"]["cards"] == []
     assert "matrix1.yaml:3: org/half is a float16 checkpoint" in run.output
+
+
+def test_a_crash_is_not_blamed_on_an_error_that_the_server_survived(standin_host):
+    suite = r"""
+        import psutil
+
+        def test_refused(server):
+            with server.log.open("a") as log:
+                log.write("Traceback (most recent call last):\nValueError: a bad request\n")
+
+        def test_crash(server):
+            psutil.Process(server.tree.pid).send_signal(11)
+            server.tree.ended.wait()
+            server.get("/health")
+    """
+    run = standin_host.pytest("axes: {model: toy}", suite=suite)
+    assert run.outcomes == {"toy": "failed"}
+    assert "a bad request" not in run.cases["toy"]["cause"]["text"]
