@@ -1,32 +1,31 @@
-# Thirty servers without a fault, on which no check may raise an alarm:
-#   pytest --matrix benchmarks/faults/healthy.yaml suites/test_{label,numerics,sampling,requests,waking}.py
+# Forty servers without a fault, on which no check may raise an alarm:
+#   pytest --matrix benchmarks/faults/healthy.yaml -k "not test_accuracy"
 backend: cpu
 axes:
-  model: [tiny-qwen, tiny-qwen-moe, tiny-deepseek]
-  parallel: [tp2, pp2, dp2, tp2_ep, dp2_ep, dp2_tp2_ep]
+  model: [tiny-qwen]
+  parallel: [tp1]
   graph: [eager]
-  sleep: [0, 1, 2]
+  sleep: [0]
   launcher: [serve]
-  precision:
+  settings:
     own: {}
     bf16: {serve: {dtype: bfloat16}}
-cover: {pr: pairwise}
+    small_cache: {serve: {num-gpu-blocks-override: 24}}
+cover: none
 include:
-  - {model: tiny-qwen, parallel: tp2, graph: compile, sleep: 2, precision: own}
-  - {model: tiny-deepseek, parallel: tp2_ep, graph: compile, sleep: 0, precision: bf16}
-  - {model: tiny-qwen, parallel: dp2_tp2, sleep: 1, precision: own}
-  - {model: tiny-deepseek, parallel: dp2_tp2_ep, sleep: 2, precision: own}
-  - {model: tiny-qwen-moe, parallel: tp2_pp2_ep, sleep: 2, precision: own}
-  - {model: tiny-qwen, parallel: tp2, sleep: 2, launcher: external, precision: bf16}
-  - {model: tiny-qwen, parallel: tp2, sleep: 1, launcher: external, precision: own}
-  - {model: tiny-qwen-moe, parallel: tp2_ep, sleep: 2, launcher: external, precision: own}
-  - {model: tiny-deepseek, parallel: tp2_ep, sleep: 2, launcher: external, precision: bf16}
-  - {model: smollm2-135m, parallel: tp1, sleep: 0, precision: own}
-  - {model: smollm2-135m, parallel: tp1, sleep: 2, precision: own}
-  - {model: smollm2-135m, parallel: pp2, sleep: 0, precision: own}
-  - {model: smollm2-135m, parallel: dp2, sleep: 0, precision: own}
-  - {model: smollm2-135m, parallel: tp3, sleep: 0, precision: own}
-  - {model: smollm2-135m, parallel: tp1, sleep: 1, launcher: external, precision: own}
-  - {model: granite-moe, parallel: tp2_ep, sleep: 0, precision: own}
+  - {model: [tiny-eagle, tiny-mtp, tiny-ngram, tiny-draft], parallel: tp1, settings: own}
+  - {model: [tiny-lora, tiny-idefics, tiny-gemma, tiny-qwen-next], parallel: tp1, settings: own}
+  - {model: [tiny-eagle, tiny-ngram, tiny-lora, tiny-idefics, tiny-gemma], parallel: tp1, settings: bf16}
+  - {model: [tiny-eagle, tiny-lora, tiny-idefics], parallel: tp2, settings: own}
+  - {model: [tiny-qwen, tiny-qwen-moe, tiny-deepseek], parallel: tp1, sleep: [0, 2], settings: bf16}
+  - {model: [tiny-qwen, tiny-qwen-moe, tiny-deepseek], parallel: tp1, sleep: 1, settings: small_cache}
+  - {model: tiny-qwen, parallel: [tp2, pp2, dp2], sleep: 1, settings: own}
+  - {model: tiny-qwen-moe, parallel: [tp2_ep, dp2_ep], sleep: 0, settings: own}
+  - {model: tiny-deepseek, parallel: tp2_ep, sleep: 2, settings: [own, bf16]}
+  - {model: [tiny-qwen, tiny-deepseek], parallel: p_tp1_d_tp1, settings: own}
+  - {model: tiny-qwen, parallel: tp2, sleep: 2, launcher: external, settings: [own, bf16]}
+  - {model: tiny-qwen-moe, parallel: tp2_ep, sleep: 1, launcher: external, settings: own}
+  - {model: smollm2-135m, parallel: [tp1, pp2], settings: own}
+  - {model: smollm2-135m, parallel: tp1, launcher: external, settings: own}
 serve:
   max-num-batched-tokens: 128

@@ -18,6 +18,8 @@ axes: {{model: mine, parallel: [tp1, tp2]}}
 def test_the_commands_that_a_missing_baseline_prints_lead_to_a_green_run(tmp_path):
     host = StandinHost(tmp_path)
     host.write_matrix(MATRIX.format(source=tmp_path / "models" / "toy", tasks=TASKS))
+    # It replaces the packaged check, since the stand-in knows no grammar.
+    write(host.project / "suites/test_features.py", "def test_structured_output(case): pass")
 
     first = host.npu_matrix("run", "--case", "mine-tp1")
     assert first.exit_code == 1
