@@ -1,0 +1,1 @@
+"""How many of the bugs that vllm-ascend fixed would the checks have caught?"""
