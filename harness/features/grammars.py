@@ -47,7 +47,7 @@ def _object(key: str, *values: object) -> _Grammar:
     }
     valid = [_squeeze(json.dumps({key: value})) for value in values]
     return _Grammar(
-        {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}},
+        {"structured_outputs": {"json": schema}},  # vLLM 0.11 ignores `response_format` in a completion
         lambda text: _squeeze(text) in valid,
         lambda text: any(one.startswith(_squeeze(text)) for one in valid),
     )

@@ -23,11 +23,11 @@ class Constrained(FakeServer):
     regex_answer = staticmethod(VALID.get)
 
     def post(self, path, body=None, *, rank=None):
-        rule = (body or {}).get("structured_outputs") or (body or {}).get("response_format")
+        rule = (body or {}).get("structured_outputs")
         if not rule:
             return super().post(path, body, rank=rank)
         text, reason = self.json_answer
-        if "json_schema" not in rule:
+        if "json" not in rule:
             text, reason = rule["choice"][0] if "choice" in rule else self.regex_answer(rule["regex"]), "stop"
         return {"choices": [{"index": 0, "text": text, "finish_reason": reason}]}
 
