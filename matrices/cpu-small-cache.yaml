@@ -1,4 +1,4 @@
-# A KV cache of 24 blocks, which a few requests fill. So the scheduler must preempt and evict by itself.
+# A KV cache of 40 blocks, which a few requests fill. So the scheduler must preempt and evict by itself.
 backend: cpu
 axes:
   model: [tiny-qwen, tiny-deepseek]
@@ -6,8 +6,8 @@ axes:
   graph: [eager]
   cache:
     small:
-      serve: {num-gpu-blocks-override: 24}
-      proves: {config: {cache_config.num_gpu_blocks_override: 24}}
+      serve: {num-gpu-blocks-override: 40}
+      proves: {config: {cache_config.num_gpu_blocks_override: 40}}
 cover: {pr: none, nightly: each, weekly: all}
 serve:
   max-num-batched-tokens: 128

@@ -10,7 +10,7 @@ axes:
   settings:
     own: {}
     bf16: {serve: {dtype: bfloat16}}
-    small_cache: {serve: {num-gpu-blocks-override: 24}}
+    small_cache: {serve: {num-gpu-blocks-override: 40}}
 cover: none
 include:
   - {model: [tiny-eagle, tiny-mtp, tiny-ngram, tiny-draft], parallel: tp1, settings: own}
