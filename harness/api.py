@@ -1,4 +1,4 @@
-"""What a check may import. docs/checks.md describes it.
+"""What a check may import. docs/writing-checks.md describes it.
 
 `harness.testing` has fakes to try a check on. Every other module is private, and may change in any release.
 """

@@ -13,7 +13,7 @@ import harness.testing
 from harness.testing.host import write
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/checks.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs/writing-checks.md").read_text(encoding="utf-8")
 
 
 def find(folder, pattern):

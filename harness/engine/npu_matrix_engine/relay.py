@@ -1,7 +1,7 @@
 """Makes the prefillers and decoders of a case look like one vLLM server.
 
 A prompt goes to a prefiller for one token, then to a decoder with the `kv_transfer_params` of that answer.
-If the matrix names a proxy, the proxy does that instead. docs/disaggregated-prefill.md lists the routes.
+If the matrix names a proxy, the proxy does that instead. docs/multi-node.md lists the routes.
 """
 
 from __future__ import annotations
