@@ -28,10 +28,13 @@ from harness.engines.evidence import Limits
 from harness.errors import Findings, HarnessError, require
 from harness.features.adapters import check_adapters
 from harness.features.blocks import check_context_parallel, check_hybrid_attention
-from harness.features.grammars import check_grammars
+from harness.features.grammars import check_grammar_kinds, check_grammars
 from harness.features.images import check_images
+from harness.features.options import check_options
 from harness.features.proofs import check_proofs
 from harness.features.rebalancing import check_rebalancing
+from harness.features.replies import check_replies
+from harness.features.routes import check_routes
 from harness.features.speculation import check_speculation, check_speculation_lasts, check_verification
 from harness.features.tools import check_parsers
 from harness.matrix.case import Case
@@ -81,10 +84,13 @@ __all__ = [  # noqa: RUF022
     "check_load",
     "check_logprobs",
     "check_long_prompts",
+    "check_options",
     "check_pause",
     "check_preemption",
     "check_prefix_cache",
     "check_ranks_agree",
+    "check_replies",
+    "check_routes",
     "check_samples",
     "check_sampling",
     "check_sampling_without_logprobs",
@@ -97,6 +103,7 @@ __all__ = [  # noqa: RUF022
     "Features",
     "check_adapters",
     "check_context_parallel",
+    "check_grammar_kinds",
     "check_grammars",
     "check_hybrid_attention",
     "check_images",

@@ -30,6 +30,10 @@ class Engine(ABC):
     def __init__(self, options: Options, platform: Platform) -> None:
         """Find the build that the options name. Raise a HarnessError if a run could not use it."""
 
+    def lacks(self, feature: str) -> bool:
+        """Return whether this build is known to lack a feature that ascend/releases.yaml names."""
+        return False
+
     @classmethod
     @abstractmethod
     def examine(cls, options: Options, diagnosis: Diagnosis) -> None:

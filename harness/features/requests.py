@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from harness.checks.client import Metrics, at_once
+from harness.checks.workloads import Workloads
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -21,3 +22,11 @@ def beside(first: Callable[[], U], calls: Sequence[Callable[[], T]]) -> tuple[U,
 def rise(before: Metrics, after: Metrics, counter: str, label: str = "") -> int:
     """Return by how much a counter rose between two readings, on all DP ranks together."""
     return round(after.total(counter, label) - before.total(counter, label))
+
+
+def is_left_out(workloads: Workloads, measured: dict[str, Any], feature: str) -> bool:
+    """Return whether the release lacks a feature of releases.yaml, and note it in ``measured`` if so."""
+    if not workloads.server.engine.lacks(feature):
+        return False
+    measured[feature] = "left out: this release does not have it"
+    return True

@@ -66,6 +66,9 @@ class FakeEngine:
     def __init__(self) -> None:
         self.platform = SimpleNamespace(sleep_frees_memory=True)
 
+    def lacks(self, feature: str) -> bool:
+        return False
+
     def precision(self, case: Case) -> str:
         return case.dtype
 

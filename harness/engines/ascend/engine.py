@@ -51,6 +51,9 @@ class AscendEngine(Engine):
         self.honours_rank_pin = self._release.has("rank_pin")
         self.mixes_token_masks = self._release.has("mixed_token_masks")
 
+    def lacks(self, feature: str) -> bool:
+        return not self._release.has(feature)
+
     @classmethod
     def examine(cls, options: Options, diagnosis: Diagnosis) -> None:
         doctor.examine(options, diagnosis)

@@ -108,6 +108,36 @@ features:
     releases: ">=0.32"
     source: vllm/v1/worker/*input_batch.py
     lacks: allowed_token_ids_mask_cpu_tensor\[i1\],
+  bad_words_in_drafts:
+    says: bad_words holds under speculation
+    releases: ">=0.12"
+    source: vllm/v1/**/bad_words.py
+    has: apply_bad_words_with_drafts|expanded_local_pos
+  thinking_budget:
+    says: thinking_token_budget has an effect
+    releases: ">=0.32"
+    source: vllm_ascend/triton_kernel_overrides.py
+    has: thinking_budget
+  mixed_grammar_backends:
+    says: A grammar that cannot be compiled fails only its own request
+    releases: ">=0.26"
+    source: vllm/v1/structured_output/__init__.py
+    has: Failed to compile grammar
+  inline_system:
+    says: /v1/messages takes system messages among the others
+    releases: ">=0.23"
+    source: vllm/entrypoints/anthropic/protocol.py
+    has: '"assistant", "system"'
+  zero_cached_tokens:
+    says: Usage has prompt_tokens_details even if no token was cached
+    releases: ">=0.25"
+    source: vllm/entrypoints/openai/completion/serving.py
+    has: num_cached_tokens is not None
+  no_empty_tool_calls:
+    says: A chat answer without a call has no tool_calls
+    releases: ">=0.25"
+    source: vllm/entrypoints/openai/chat_completion/protocol.py
+    has: data\.pop\("tool_calls"
   nnodes:
     says: One DP rank can span hosts
     releases: ">=0.12"
