@@ -16,7 +16,12 @@ TIMEOUT_SECONDS = 30
 # Patterns for the name that npu-smi shows, in lower case and without a leading "ascend". They cover the lists
 # in setup.py and vllm_ascend/device/hardware.py. A3 shows a plain "Ascend910". "910B" with no digit is the
 # older Atlas 800, which vllm-ascend does not support.
-_CHIP_NAMES = {"a2": r"910b\d.*|.*a2g3.*", "a3": r"910(_93\d*|c)?", "a5": r"950.*", "310p": r"310p.*"}
+_CHIP_NAMES = {
+    "a2": r"910b\d.*|.*a2g3.*",
+    "a3": r"910(_93\d*|c)?",
+    "a5": r"950.*|910_95\d*",
+    "310p": r"310p.*",
+}
 
 # "Warning" is the mildest alarm, which Huawei's Kubernetes device plugin also counts as healthy.
 _USABLE = ("OK", "WARNING")
