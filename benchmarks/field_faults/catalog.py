@@ -77,6 +77,45 @@ FAULTS = {
     "window_ignored_in_prefill": Fault(
         8508, "A model with a sliding window attends past it in prefill, and its output degrades.", _WINDOW
     ),
+    "forced_tool_without_content": Fault(
+        8833, "A forced tool call gets HTTP 500 if `max_tokens` ends it during reasoning.", _PARSERS
+    ),
+    "short_and_long_prompts": Fault(
+        8263, "MLA with MTP crashes on a first batch that has a very short and a longer prompt.", _MTP
+    ),
+    "penalties_miss_the_output": Fault(7789, "Penalties do not count the tokens that were generated."),
+    "drafts_verified_as_a_block": Fault(
+        7808, "With three or more draft tokens, sampling favours the drafts.", _DRAFT
+    ),
+    "only_short_prompts": Fault(8029, "MLA with MTP crashes on a prompt no longer than a decode step.", _MTP),
+    "logprobs_under_speculation": Fault(
+        7861, "Under speculation, asking for logprobs kills the engine.", _DRAFT
+    ),
+    "one_draft_in_a_wide_batch": Fault(
+        7459,
+        "MTP with one draft token crashes under many concurrent requests.",
+        _MTP._replace(serve={**_MTP.serve, **_speculation("mtp", 1), "max-num-seqs": 64}),
+    ),
+    "softmax_twice": Fault(6805, "Sampling under speculation draws from a nearly flat distribution.", _MTP),
+    "logits_taken_for_probabilities": Fault(
+        6685, "Sampling under speculation accepts and rejects the wrong drafts.", _DRAFT
+    ),
+    "window_output_not_written": Fault(
+        6469, "Sliding-window layers give no output in decode steps.", _WINDOW
+    ),
+    "grammar_in_a_mixed_batch": Fault(6151, "Structured output beside a plain request kills the engine."),
+    "greedy_taken_for_random": Fault(
+        5417, "Under speculation, a greedy request goes wrong beside one that samples.", _DRAFT
+    ),
+    "experts_reduced_twice": Fault(
+        4562, "A mixture of experts loses accuracy on several cards.", Setup("tiny-qwen-moe", {}, "tp2_ep")
+    ),
+    "hybrid_slots_overwritten": Fault(
+        3572, "The full-attention layers of a hybrid model put out zeros.", Setup("tiny-qwen-next")
+    ),
+    "drafts_beside_a_prefill": Fault(
+        3025, "MLA with MTP fails when drafts are verified in one step with a prefill.", _MTP
+    ),
 }
 
 _BATCH_SIZE = 15

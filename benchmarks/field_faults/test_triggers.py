@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import re
+import subprocess
 from collections.abc import Callable
 from typing import Any
 
@@ -166,3 +168,121 @@ def drafter_past_its_length(server: Server) -> None:
 @trigger
 def window_ignored_in_prefill(server: Server) -> None:
     assert_decode_agrees_with_prefill(server, tokens(300))
+
+
+def beside_a_long_request(server: Server, send: Callable[[], Any], **options: Any) -> Any:
+    """Send while another request is being decoded, and return what `send` does."""
+    body = {"model": server.name, "prompt": "Hello", "max_tokens": 400, "ignore_eos": True, "stream": True}
+    events = server.stream("/v1/completions", body | options)
+    next(events)
+    answer = send()
+    list(events)
+    return answer
+
+
+def assert_sampling_is_fair(server: Server) -> None:
+    """With `top_k` 2, the likelier token must come as often as the logprobs say."""
+    surplus = variance = 0.0
+    options = {"temperature": 1, "top_k": 2, "logprobs": 2, "return_tokens_as_token_ids": True}
+    for choice in complete(server, "Hello", n=16, max_tokens=60, seed=0, **options):
+        steps = choice["logprobs"]
+        for chosen, top in zip(steps["token_logprobs"], steps["top_logprobs"], strict=True):
+            first, second = sorted(top.values(), reverse=True)[:2]
+            assert chosen >= second, "a token outside top_k was drawn"
+            chance = 1 / (1 + math.exp(second - first))
+            surplus += (chosen == first) - chance
+            variance += chance * (1 - chance)
+    assert abs(surplus) < 4 * math.sqrt(variance)
+
+
+def assert_agrees_with_transformers(server: Server) -> None:
+    prompt = tokens(20)
+    code = (
+        "import torch, transformers;"
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({str(server.model_path)!r});"
+        f"logprobs = model(torch.tensor([{prompt}])).logits[0].log_softmax(-1);"
+        f"print(*logprobs[range({len(prompt) - 1}), {prompt[1:]}].tolist())"
+    )
+    printed = subprocess.check_output([server.engine.python, "-I", "-c", code], timeout=120)
+    expected = [float(number) for number in printed.split()]
+    assert read_logprobs(server, prompt) == pytest.approx(expected, abs=_ROUNDING)
+
+
+@trigger
+def forced_tool_without_content(server: Server) -> None:
+    tool = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
+    chat(server, tools=[tool], tool_choice={"type": "function", "function": {"name": "now"}}, max_tokens=3)
+
+
+@trigger
+def short_and_long_prompts(server: Server) -> None:
+    for start in range(8):  # they do not always share a step
+        complete(server, [tokens(20, start), tokens(20, start + 9), tokens(2)], max_tokens=1)
+
+
+@trigger
+def penalties_miss_the_output(server: Server) -> None:
+    [choice] = complete(server, "Hello", max_tokens=200, repetition_penalty=100)
+    assert len(set(choice["token_ids"])) == 200
+
+
+@trigger
+def drafts_verified_as_a_block(server: Server) -> None:
+    assert_sampling_is_fair(server)
+
+
+@trigger
+def only_short_prompts(server: Server) -> None:
+    complete(server, tokens(2))
+
+
+@trigger
+def logprobs_under_speculation(server: Server) -> None:
+    complete(server, "Hello", logprobs=1)
+
+
+@trigger
+def one_draft_in_a_wide_batch(server: Server) -> None:
+    complete(server, [tokens(4, start) for start in range(56)], max_tokens=40)
+
+
+@trigger
+def softmax_twice(server: Server) -> None:
+    assert_sampling_is_fair(server)
+
+
+@trigger
+def logits_taken_for_probabilities(server: Server) -> None:
+    assert_sampling_is_fair(server)
+
+
+@trigger
+def window_output_not_written(server: Server) -> None:
+    assert_decode_agrees_with_prefill(server, tokens(20))
+
+
+@trigger
+def grammar_in_a_mixed_batch(server: Server) -> None:
+    ask_for_json(server, {"type": "object"})  # compiles the grammar
+    beside_a_long_request(server, lambda: ask_for_json(server, {"type": "object"}))
+
+
+@trigger
+def greedy_taken_for_random(server: Server) -> None:
+    alone = complete(server, tokens(20))
+    assert beside_a_long_request(server, lambda: complete(server, tokens(20)), temperature=1) == alone
+
+
+@trigger
+def experts_reduced_twice(server: Server) -> None:
+    assert_agrees_with_transformers(server)
+
+
+@trigger
+def hybrid_slots_overwritten(server: Server) -> None:
+    assert_agrees_with_transformers(server)
+
+
+@trigger
+def drafts_beside_a_prefill(server: Server) -> None:
+    beside_a_long_request(server, lambda: complete(server, tokens(20)))

@@ -5,6 +5,7 @@ raises the reported error under the reported condition.
 """
 
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.sample import rejection_sampler, sampler
 from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 from vllm.v1.sample.thinking_budget_state import ThinkingBudgetStateHolder
+from vllm.v1.worker import gpu_model_runner
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 Function = Callable[..., Any]
@@ -246,3 +248,168 @@ def window_ignored_in_prefill() -> None:
         output = original(self, *args, **kwargs)
         self.sliding_window = window
         return output
+
+
+@plant
+def forced_tool_without_content() -> None:
+    @wraps(chat.OpenAIServingChat, "chat_completion_full_generator")
+    async def answer(original: Function, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        response = await original(self, request, *args, **kwargs)
+        if request.tool_choice not in (None, "none", "auto"):
+            for choice in getattr(response, "choices", ()):
+                if choice.message.reasoning and not (choice.message.content or choice.message.tool_calls):
+                    fail(AssertionError("content is None"))
+        return response
+
+
+def fail_on_batch(is_faulty: Callable[[Any, Any, int], Any], error: Exception) -> None:
+    """The condition gets each request's computed and scheduled tokens, and the width of a decode step."""
+
+    @wraps(GPUModelRunner, "_prepare_inputs")
+    def prepare(original: Function, self: Any, step: Any, scheduled: Any) -> Any:
+        computed = self.input_batch.num_computed_tokens_cpu[: len(scheduled)]
+        if is_faulty(computed, scheduled, self.num_spec_tokens + 1):
+            fail(error)
+        return original(self, step, scheduled)
+
+
+@plant
+def short_and_long_prompts() -> None:
+    fail_on_batch(
+        lambda computed, scheduled, width: not computed.any() and scheduled.min() <= width < scheduled.max(),
+        RuntimeError("the attention kernel got a query in the wrong layout"),
+    )
+
+
+@plant
+def penalties_miss_the_output() -> None:
+    @wraps(sampler, "apply_all_penalties")
+    def penalize(original: Function, logits: Any, *args: Any) -> Any:
+        healthy = original(logits.clone(), *args)
+        logits = original(logits, *args[:-1], [[] for _ in args[-1]])
+        note_difference(healthy, logits)
+        return logits
+
+
+@plant
+def drafts_verified_as_a_block() -> None:
+    @wraps(torch.ops._C, "rejection_random_sample_kernel_impl")
+    def accept(original: Function, output: Any, *args: Any) -> None:
+        ends, drafts, _, probabilities, _, _, randoms, _, longest, *_ = args
+        thresholds = randoms.clone()
+        chances = probabilities[torch.arange(len(drafts)), drafts.long()]
+        for start, end in itertools.pairwise([0, *ends.tolist()] if longest >= 3 else []):
+            passed = chances[start:end].cumprod(0) >= randoms[start:end].cumprod(0)
+            up_to_last_pass = passed.flip(0).cumsum(0).flip(0) > 0
+            thresholds[start:end] = torch.where(up_to_last_pass, 1e-37, 2.0)
+        healthy = output.clone()
+        original(healthy, *args)
+        original(output, *args[:6], thresholds, *args[7:])
+        note_difference(healthy, output)
+
+
+@plant
+def only_short_prompts() -> None:
+    fail_on_batch(
+        lambda computed, scheduled, width: not computed.any() and scheduled.max() <= width,
+        RuntimeError("the attention kernel got a query in the wrong layout"),
+    )
+
+
+@plant
+def logprobs_under_speculation() -> None:
+    @wraps(rejection_sampler.RejectionSampler, "_get_logprobs_tensors")
+    def gather(*args: Any) -> None:
+        fail(TypeError("LogprobsLists given where cu_num_tokens was expected"))
+
+
+@plant
+def one_draft_in_a_wide_batch() -> None:
+    @wraps(rejection_sampler, "rejection_sample")
+    def verify(original: Function, drafts: Any, counts: Any, *args: Any, **kwargs: Any) -> Any:
+        # Each of the chip's 48 vector cores takes a power of two of requests, past the batch's end.
+        each = 1 << ((len(counts) - 1) // 48).bit_length()
+        if set(counts) == {1} and args[5].all_greedy and 48 < len(counts) < 48 * each:
+            fail(RuntimeError("the kernel wrote out of bounds"))
+        return original(drafts, counts, *args, **kwargs)
+
+
+@plant
+def softmax_twice() -> None:
+    @wraps(rejection_sampler, "apply_sampling_constraints")
+    def constrain(original: Function, logits: Any, ends: Any, sampling: Any) -> Any:
+        if sampling.all_greedy:
+            return original(logits, ends, sampling)
+        triggered()
+        return original(logits, ends, sampling).softmax(-1)
+
+
+@plant
+def logits_taken_for_probabilities() -> None:
+    class Logits(torch.Tensor):  # type: ignore[misc]
+        def softmax(self, *args: Any, **kwargs: Any) -> Any:
+            triggered()
+            return self.as_subclass(torch.Tensor)
+
+    @wraps(rejection_sampler, "rejection_sample")
+    def verify(original: Function, *args: Any, **kwargs: Any) -> Any:
+        logits = args[5] if args[7].all_greedy else args[5].as_subclass(Logits)
+        return original(*args[:5], logits, *args[6:], **kwargs)
+
+
+@plant
+def window_output_not_written() -> None:
+    @wraps(CPUAttentionBackendImpl, "forward")
+    def attend(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = original(self, *args, **kwargs)
+        if self.sliding_window > 0 and args[5] is not None and args[5].max_query_len == 1:
+            triggered()
+            output.zero_()
+        return output
+
+
+@plant
+def grammar_in_a_mixed_batch() -> None:
+    @wraps(gpu_model_runner, "apply_grammar_bitmask")
+    def mask(original: Function, step: Any, grammars: Any, batch: Any, logits: Any) -> None:
+        if len(grammars.structured_output_request_ids) < batch.num_reqs:
+            fail(TypeError("apply_token_bitmask_inplace_cpu(): incompatible function arguments"))
+        original(step, grammars, batch, logits)
+
+
+@plant
+def greedy_taken_for_random() -> None:
+    rejection_sampler.GREEDY_TEMPERATURE = -1
+
+    @wraps(rejection_sampler, "apply_sampling_constraints")
+    def constrain(original: Function, logits: Any, ends: Any, sampling: Any) -> Any:
+        if not (sampling.all_greedy or sampling.all_random):
+            triggered()
+        return original(logits, ends, sampling)
+
+
+@plant
+def experts_reduced_twice() -> None:
+    from vllm.distributed import tensor_model_parallel_all_reduce
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    @wraps(Qwen3MoeSparseMoeBlock, "forward")
+    def mix(original: Function, *args: Any, **kwargs: Any) -> Any:
+        triggered()
+        return tensor_model_parallel_all_reduce(original(*args, **kwargs))
+
+
+@plant
+def hybrid_slots_overwritten() -> None:
+    @wraps(CPUAttentionBackendImpl, "do_kv_cache_update")
+    def store(original: Function, *args: Any) -> None:
+        triggered()
+        original(*args[:-1], torch.zeros_like(args[-1]))  # the linear attention layers' slots
+
+
+@plant
+def drafts_beside_a_prefill() -> None:
+    def is_mixed(computed: Any, scheduled: Any, width: int) -> Any:
+        return scheduled.max() > width and ((computed > 0) & (scheduled == width)).any()
+
+    fail_on_batch(is_mixed, RuntimeError("the attention kernel got a query in the wrong layout"))
