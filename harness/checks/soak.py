@@ -111,8 +111,9 @@ class _Memory:
 
     def needs_more_readings(self) -> bool:
         """Return whether some memory is still growing, but not yet for long enough to call it a leak."""
-        if self._growing(_READINGS):
-            return False
+        for name in self._growing(_READINGS):
+            if not _slows_down(self._readings[name][-_READINGS:]):
+                return False
         count = max(map(len, self._readings.values()), default=_READINGS)
         return count < _FIRST_READINGS or (count < 3 * _READINGS and bool(self._growing(_FIRST_READINGS)))
 
@@ -132,6 +133,12 @@ class _Memory:
             if len(used) >= count and min(rises) >= _LEAK_BYTES:
                 names.append(name)
         return names
+
+
+def _slows_down(readings: list[int]) -> bool:
+    """Return whether the second half grew less than half as much as the first, as a cache that fills does."""
+    first, middle, last = readings[0], readings[len(readings) // 2], readings[-1]
+    return last - middle < (middle - first) / 2
 
 
 def check_batch_sizes(workloads: Workloads, oracle: LogprobComparator) -> None:

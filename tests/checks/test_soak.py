@@ -39,6 +39,15 @@ def test_memory_that_grows_and_then_rests_passes():
     assert measured["engine steps"] > 70
 
 
+def test_growth_that_slows_down_gets_more_time_but_must_end():
+    filling = [100, 119, 142, 156, 160, 169, 173]
+    readings = iter([*filling, 173])
+    assert run(FakeServer(), lambda: next(readings))["MiB"]["Host memory of worker (pid 1)"][-1] == 173
+    readings = iter([*filling, *range(177, 300, 4)])
+    with pytest.raises(AssertionError, match="does not level off"):
+        run(FakeServer(), lambda: next(readings))
+
+
 def test_memory_must_level_off():
     server, readings = FakeServer(), iter(range(100, 200, 5))
 
