@@ -33,6 +33,7 @@ class Terminal:
         self._view: LiveView | None = None
         self._stack = runner.cleanup.enter_context(ExitStack())
         internals.hide_progress(config)
+        config.option.force_short_summary = True  # or pytest repeats each whole message when CI is set
         if shows_live_view(config):
             self._open_view(runner, config)
 

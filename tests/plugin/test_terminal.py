@@ -8,12 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness.errors import HarnessError
 from harness.results.live import LiveView
 from tests.plugin.project import NoEngine
 
 
-def test_a_set_up_error_is_said_once_for_each_case(project, monkeypatch):
+@pytest.mark.parametrize("ci", ["", "true"])
+def test_a_set_up_error_is_said_once_for_each_case(project, monkeypatch, ci):
+    monkeypatch.setenv("CI", ci)
+
     def fetch_model(self, case, progress):
         raise HarnessError("org/m is not there.\nFetch it with: some command")
 
