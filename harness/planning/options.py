@@ -61,7 +61,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--engine-python": {"type": _path, "metavar": "PATH", "help": "the interpreter that has vLLM"},
     "--release": {"metavar": "VERSION|DIR", "help": "the vllm-ascend release or checkout, if not detected"},
     "--soc": {"type": str.lower, "choices": SOCS, "help": "the chip, if not detected"},
-    "--cold": {"action": "store_true", "help": "start a plain `vllm serve`, not a fork of a warm one"},
+    "--cold": {"action": "store_true", "help": "start each server anew, not as a fork of a warm one"},
     "--cards": {"type": _count, "metavar": "N", "help": "use at most N cards"},
     "--against": {
         "type": _build,

@@ -52,11 +52,11 @@ def scratch_variables(scratch: Path) -> dict[str, str]:
 
 
 # What runs in place of the word "vllm", for each value of the `launcher` axis.
-_MODULES = {"serve": "vllm.entrypoints.cli.main", "external": "npu_matrix_engine.external.launcher"}
+LAUNCHER_MODULES = {"serve": "npu_matrix_engine.vllm_main", "external": "npu_matrix_engine.external.launcher"}
 
 
 def command_of(engine: Engine, case: Case, launch: Launch) -> list[str]:
-    return [str(engine.python), "-m", _MODULES[case.launcher], *launch.argv[1:]]
+    return [str(engine.python), "-m", LAUNCHER_MODULES[case.launcher], *launch.argv[1:]]
 
 
 # A socket's path has 107 bytes, of which the scratch folder's name and vLLM's UUID take 61.

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import gc
 import os
 import signal
 import socket
+import sys
 from typing import Any
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+_usual_thresholds: list[int] = []
 
 
 def platform() -> str | None:
@@ -18,6 +24,17 @@ def platform() -> str | None:
 def register() -> None:
     faulthandler.register(signal.SIGURG, file=2, all_threads=True)  # the harness asks when a server freezes
     keep_stores_on_loopback()
+    if _usual_thresholds:
+        gc.freeze()  # as vLLM does at the end of its start. Later collections then skip what is imported.
+        gc.set_threshold(*_usual_thresholds)
+        _usual_thresholds.clear()
+
+
+def defer_garbage_collection() -> None:
+    """Collect seldom until vLLM loads its plugins. Importing it makes many objects, and little garbage."""
+    if "vllm" not in sys.modules:
+        _usual_thresholds.extend(gc.get_threshold())
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @functools.cache
