@@ -68,6 +68,13 @@ class Comparison:
         """Return whether every metric has its verdict. One that failed must not hide another."""
         return self._all_paired and all(gate.settled for gate in self._gates.values())
 
+    def items_to_pass(self) -> float:
+        """Estimate how many more items are worth sending."""
+        if not self._all_paired:
+            return math.inf
+        items = self._plan.info.items  # some may lack a metric
+        return max(gate.items_to_pass() * items / len(gate.baseline) for gate in self._gates.values())
+
     def add(self, answer: Answer) -> None:
         self._answers.append(answer)
         for name, gate in self._gates.items():

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -19,10 +18,10 @@ from harness.accuracy.comparison import (
     describe_drop,
     score_of_all_items,
 )
-from harness.accuracy.gate import shuffled
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable
 from harness.accuracy.plan import AccuracyConfig, TaskPlan, plan_task, select_tasks, stale_baseline_error
 from harness.accuracy.score import Against, Score
+from harness.accuracy.sending import evaluate_items, every_item
 from harness.errors import Findings, HarnessError
 from harness.files import write_atomically
 from harness.services.errors import ServerFault
@@ -30,7 +29,6 @@ from harness.services.server import Server
 from harness.terminal import Progress
 
 _REPORT_SECONDS = 10
-_PROMPT_SHOWN = 200  # characters, from its end
 
 TaskMetrics = dict[Path, dict[str, Metric]]  # by the path of a task's key
 
@@ -226,7 +224,10 @@ class AccuracyEvaluator:
         """Return the server's answers: to every item, or to as many as the comparison needs."""
         answers = []
         reported = time.monotonic()
-        with evaluate_items(plan, self._client(plan)) as arriving:
+        wanted = every_item
+        if comparison and not self.config.every_item:
+            wanted = comparison.items_to_pass
+        with evaluate_items(plan, self._client(plan), wanted) as arriving:
             for answer in arriving:
                 answers.append(answer)
                 if comparison:
@@ -257,38 +258,3 @@ class AccuracyEvaluator:
             self._scores.append(score.model_copy(update={"answers": name}))
             self._progress(str(score))
         return self._server.folder / name
-
-
-@contextmanager
-def evaluate_items(plan: TaskPlan, client: LmEvalClient) -> Iterator[Iterator[Answer]]:
-    """Send many items at once, and yield the graded answers in the one fixed order.
-
-    Short answers finish first and are more often right, so the order of arrival would bias a verdict.
-    Leaving early drops the items not yet sent, and waits until the server is idle.
-    """
-
-    def evaluate(index: int) -> Answer:
-        doc = plan.lm_eval.doc(index)
-        responses = client.send(doc, requests)
-        return Answer(
-            index=index,
-            name=doc.name,
-            prompt=doc.requests[0].text[-_PROMPT_SHOWN:],
-            target=doc.target[-_PROMPT_SHOWN:],
-            responses=responses,
-            scores=plan.lm_eval.grade(index, responses),
-        )
-
-    # Two pools, so that a few items with many repeats still keep the server busy.
-    docs = ThreadPoolExecutor(plan.task.concurrency)
-    requests = ThreadPoolExecutor(plan.task.concurrency)
-    try:
-        futures = [docs.submit(evaluate, index) for index in shuffled(plan.info.items)]
-        yield (future.result() for future in futures)
-        docs.shutdown(cancel_futures=True)
-    finally:
-        docs.shutdown(wait=False, cancel_futures=True)
-        requests.shutdown(wait=False, cancel_futures=True)
-    for future in futures:
-        if not future.cancelled():
-            future.result()  # a request that failed after the verdict is still an error

@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from statistics import fmean
 from typing import SupportsFloat
 
 from harness.matrix.tasks import DEFAULT_DROP
@@ -31,6 +32,8 @@ _PASSING_Z = 2  # below this it is not worth computing
 _COLLAPSE_ITEMS = 5
 _MOST_REPEATS = 1024
 _ORDER_SEED = 1234
+_FAR = 1000  # items, beyond which the gate's end is not estimated
+_ITEMS_PER_FLIP = 25  # about how many more items a healthy run needs for each that changes
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,15 @@ class _EProcess:
             self._terms[rate] *= 1 + rate * value
         self.decided = sum(self._terms.values()) >= self._goal
 
+    def count_to_goal(self, value: float) -> float:
+        """Return how often `value` must be added to decide, or infinity if that is far."""
+
+        def decides(count: int) -> bool:
+            return sum(term * (1 + rate * value) ** count for rate, term in self._terms.items()) >= self._goal
+
+        count = bisect_left(range(_FAR), True, key=decides)
+        return count if count < _FAR else math.inf
+
 
 class _SignFlipTest:
     """Tests whether losses outweigh gains. Between healthy runs, a change is as likely to go either way."""
@@ -173,17 +185,27 @@ class Gate:
         self._worse = _SignFlipTest()
         self._no_drop = _EProcess(_NO_DROP_WEIGHTS, EARLY_MISSES)
         self._outcomes: dict[int, float] = {}
+        self._flips = 0
+        self._mean_weight = fmean(self._weights.values())
 
     def add(self, index: int, outcome: float) -> None:
         self._outcomes[index] = outcome
         loss, weight = self.baseline[index] - outcome, self._weights[index]
         points = round(loss * _POINTS)
+        self._flips += points != 0
         self._worse.add(int(math.copysign(math.ceil(abs(points) * weight), points)))
         self._no_drop.add(weight * (self._drop - loss))
 
     @property
     def settled(self) -> bool:
         return self._worse.failed_early or self._no_drop.decided or self._complete
+
+    def items_to_pass(self) -> float:
+        """Estimate how many more items the gate needs, if items go on changing as often as so far."""
+        if self.settled:
+            return 0
+        if_none_flips = self._no_drop.count_to_goal(self._mean_weight * self._drop)
+        return if_none_flips * (1 + _ITEMS_PER_FLIP * self._flips / max(1, len(self._outcomes)))
 
     @property
     def inconclusive(self) -> bool:

@@ -27,10 +27,21 @@ def test_a_healthy_server_passes_early_unless_every_item_is_asked_for(bench):
     server = bench.server()
     (score,) = bench.check(server)
     assert score.passed
-    assert score.items_used <= len(server.requests) < 200
+    assert score.items_used == len(server.requests) < 200  # no item is sent in vain
     assert f"on {score.items_used} of 300 items; 0 lost, 0 gained; could see a drop of 0.045" in str(score)
     (score,) = bench.check(bench.server(), every_item=True)
     assert (score.items_used, score.score, score.baseline) == (300, 0.9, 0.9)
+
+
+def test_after_a_flip_more_items_are_sent_ahead_and_the_verdict_is_that_of_all_in_order(bench):
+    bench.adopt()
+    server, flipped = bench.server(concurrency=64), shuffled(300)[5]
+    server.is_wrong = lambda number: (number % 10 == 0) != (number == flipped)
+    (score,) = bench.check(server)
+    before = [number % 10 != 0 for number in range(300)]
+    verdict = harness.judge(before, [right != (number == flipped) for number, right in enumerate(before)])
+    assert (score.passed, score.items_used) == (True, verdict.items_used)
+    assert score.items_used < len(server.requests) < score.items_used + 64
 
 
 def test_a_drop_fails_with_the_flipped_answers_and_leaves_the_baseline(bench):
