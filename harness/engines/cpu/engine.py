@@ -159,7 +159,7 @@ class CpuEngine(Engine):
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding wants a NUMA node for each rank
             # Or glibc hands each freed tensor back to the kernel, and the next one is paged in anew.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-            "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             # Inductor keys its cache by the traced graph, so it is safe to keep. vLLM's own is keyed by

@@ -31,10 +31,8 @@ class SharedCpuPlatform(CpuPlatform):
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "npu_matrix_engine.cpu.worker.Worker"
-        executor, start_method = (
-            parallel.distributed_executor_backend,
-            os.getenv("VLLM_WORKER_MULTIPROC_METHOD"),
-        )
+        executor = parallel.distributed_executor_backend
+        start_method = os.getenv("VLLM_WORKER_MULTIPROC_METHOD")
         super().check_and_update_config(vllm_config)
         if start_method == "fork":
             # Stock vLLM spawns every worker afresh, even a lone one, only to bind its OpenMP threads.

@@ -1,17 +1,28 @@
-"""Mends three faults in how vLLM samples on the CPU."""
+"""Mends three faults and a slow step in how vLLM samples on the CPU."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from vllm.v1.sample import rejection_sampler
+import torch
+from vllm.v1.sample import rejection_sampler, sampler
+from vllm.v1.sample.ops.logprobs import batched_count_greater_than
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+_ROWS_AT_ONCE = 2
 
 
 def install(runner: Any) -> None:
+    sampler.batched_count_greater_than = _count_by_rows
     rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
     rejection_sampler.apply_top_k_top_p = _filter_drafts
     _allow_rewinding(runner)
+
+
+def _count_by_rows(logprobs: Any, values: Any) -> Any:
+    """Uncompiled, the stock function makes a copy of all the logprobs in 64-bit integers."""
+    bands = zip(logprobs.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE))
+    return torch.cat([batched_count_greater_than(*band) for band in bands])
 
 
 def _filter_drafts(logits: Any, top_k: Any, top_p: Any) -> Any:
