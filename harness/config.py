@@ -63,11 +63,11 @@ class RunConfig:
         return AccuracyConfig(
             run_folder=self.folder,
             baselines=self.option.baselines,
-            chip=engine.platform.chip or engine.platform.name,
+            chip=engine.platform.baseline_chip,
             recording=self.option.record,
             every_item=self.option.tier == "weekly",
             how_to_record=self._how_to_record(case),
-            versions=engine.describe(),
+            versions=engine.describe() if self.option.record else {},  # it reads all the engine's code
             against_build=bool(self.option.against),
         )
 
@@ -77,7 +77,7 @@ class RunConfig:
             slowdown=self.option.slowdown / 100 if self.option.slowdown else DEFAULT_SLOWDOWN,
             seconds=self.option.speed_seconds or DEFAULT_SECONDS,
             baselines=self.option.baselines,
-            chip=engine.platform.chip or engine.platform.name,
+            chip=engine.platform.baseline_chip,
             recording=self.option.record,
             how_to_record=self._how_to_record(case),
         )

@@ -2,8 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import get_args
 
 from harness.accuracy.lm_eval_proxy import DatasetUnavailable, running_lm_eval
@@ -12,7 +13,7 @@ from harness.cards.leases import HostLock
 from harness.config import RunConfig
 from harness.engines.companions import fetch_companions
 from harness.engines.engine import Engine
-from harness.errors import HarnessError
+from harness.errors import Finding, HarnessError
 from harness.lint.files import findings_by_case
 from harness.matrix.case import Case
 from harness.matrix.catalog import confirm_dtype
@@ -23,6 +24,18 @@ from harness.speed.evaluator import load_baseline
 from harness.terminal import printable
 
 logger = logging.getLogger(__name__)
+
+
+def require_live_settings(findings: Sequence[Finding]) -> None:
+    """Raise HarnessError if `lint` found a setting of a case that the engine would not read."""
+    if findings:
+        raise HarnessError("\n".join(f"{finding.place}: {finding.message}" for finding in findings))
+
+
+def complete_model(case: Case, weights: Path, engine: Engine) -> None:
+    """Confirm that the weights have the planned dtype, and fetch the adapters and the draft model."""
+    confirm_dtype(case, weights)
+    fetch_companions(case, weights, engine)
 
 
 class Preparation(ExitStack):
@@ -63,7 +76,7 @@ class Preparation(ExitStack):
         return problems
 
     def _prepare(self, case: Case, needs: Collection[str]) -> None:
-        self.require_live_settings(case)
+        require_live_settings(self._findings.get(case.id, []))
         self.fetch_model(case)
         if TASKS in needs:
             self.load_tasks(case)
@@ -73,13 +86,8 @@ class Preparation(ExitStack):
         if REFERENCE in needs:
             self._references.prepare(case)
 
-    def require_live_settings(self, case: Case) -> None:
-        """Raise HarnessError if `lint` found such a setting in this case."""
-        if findings := self._findings.get(case.id):
-            raise HarnessError("\n".join(f"{finding.place}: {finding.message}" for finding in findings))
-
     def fetch_model(self, case: Case) -> None:
-        """Download or generate the weights, and confirm that they have the planned dtype."""
+        """Download or generate the weights, unless that has failed for another case."""
         source = case.model.source or case.model_name
         if source in self._unavailable:
             raise self._unavailable[source]
@@ -88,8 +96,7 @@ class Preparation(ExitStack):
         except HarnessError as error:
             self._unavailable[source] = error
             raise
-        confirm_dtype(case, folder)
-        fetch_companions(case, folder, self._engine)
+        complete_model(case, folder, self._engine)
 
     def load_tasks(self, case: Case) -> None:
         """Load the model's tasks, and confirm that each can be compared with its baseline."""

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from harness.accuracy.evaluator import AccuracyEvaluator, TaskMetrics
 from harness.config import RunConfig
 from harness.engines.detect import open_other_engine
-from harness.engines.engine import Engine
+from harness.engines.engine import Engine, versions_text
 from harness.errors import HarnessError
 from harness.planning.options import engine_options
 from harness.results.record import Run
@@ -37,7 +37,7 @@ class SecondEngine:
     def describe(self, record: Run) -> None:
         """Add its versions to the run's record."""
         versions = self.engine.describe()
-        logger.info("against: %s", ", ".join(f"{name} {value}" for name, value in versions.items()))
+        logger.info("against: %s", versions_text(versions))
         record.versions |= {f"against {name}": value for name, value in versions.items()}
         if versions.get("fingerprint", "unknown") == record.versions.get("fingerprint"):
             record.notices.append("--against names a build with the same code as ours. Was that meant?")

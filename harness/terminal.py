@@ -7,6 +7,7 @@ from collections.abc import Callable
 # Shows the user one line about work under way.
 Progress = Callable[[str], None]
 
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOT_PLAIN = re.compile(r"[^\t\n -~]")
 # Controls, invisible formatting (such as a change of direction), lone surrogates and line separators.
 _UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
@@ -24,6 +25,11 @@ def printable(text: str) -> str:
     text = _NOT_PLAIN.sub(_escape, text.replace("\r\n", "\n"))
     text = _LINE_COMMAND.sub(r"\1: ", text)
     return _INLINE_COMMAND.sub("## ", text)
+
+
+def without_colour(text: str) -> str:
+    """Return a log's text without the escape codes that colour it."""
+    return _COLOUR.sub("", text)
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -23,10 +23,11 @@ from harness.platforms.platform import Options
 from harness.services.deployment import MAIN, Deployment
 from harness.services.server import Server
 from harness.services.starter import Starter
+from harness.services.threads import in_threads
 from harness.speed.against import BuildComparison, OtherBuild
 from harness.speed.builds import OTHER, Builds
 from harness.speed.config import DEFAULT_SLOWDOWN, SpeedConfig
-from harness.speed.load import LoadGenerator, Round, in_threads
+from harness.speed.load import LoadGenerator, Round
 from harness.speed.race import Alternation
 
 UPSTREAM_THRESHOLD = 0.97
@@ -65,7 +66,7 @@ class Servers:
             name = key[0] + "-swapped" * key[1]
             return deployment.start(name, starter, deployment.case, keys.index(key) % 2)
 
-        self._servers = dict(zip(keys, in_threads(start, keys, len(keys)), strict=True))
+        self._servers = dict(zip(keys, in_threads(start, keys), strict=True))
         self._builds = Builds(deployment, starter, lock)
         self._load = LoadGenerator(Workloads(self._servers[OTHER, 0]))
         self._seed = 0

@@ -213,11 +213,11 @@ def read_versioned(file: Path) -> Document:
     return document
 
 
-def find_baseline(key: Key, folder: Path) -> Path | None:
-    """Return the key's file in `folder`, or else the packaged one, or None."""
+def find_baseline(name: Path, folder: Path) -> Path | None:
+    """Return the file of this name in `folder`, or else the packaged one, or None. It may be of any kind."""
     for root in (folder, PACKAGED):
-        if (root / key.path).exists():
-            return root / key.path
+        if (root / name).exists():
+            return root / name
     return None
 
 

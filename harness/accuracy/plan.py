@@ -20,7 +20,7 @@ class AccuracyConfig:
     recording: bool
     every_item: bool
     how_to_record: str
-    versions: dict[str, str]
+    versions: dict[str, str]  # for a recorded baseline
     against_build: bool = False  # the other build's answers take the place of baselines
 
 
@@ -32,9 +32,8 @@ class TaskPlan:
     key: Key
     lm_eval: LmEvalProxy
     info: TaskInfo
-    baseline: (
-        Baseline | None
-    )  # None while recording or comparing builds, or if only a published score is known
+    # None while recording or comparing builds, or if only a published score is known.
+    baseline: Baseline | None
     baseline_file: Path | None
 
     @property
@@ -50,7 +49,8 @@ def select_tasks(case: Case, config: AccuracyConfig) -> tuple[list[Task], list[T
     runnable, skipped = [], []
     for index, task in enumerate(case.model.tasks):
         key = Key.of(case, task, config.chip)
-        if config.recording or config.against_build or task.published or find_baseline(key, config.baselines):
+        needs_no_baseline = config.recording or config.against_build or task.published
+        if needs_no_baseline or find_baseline(key.path, config.baselines):
             runnable.append(_with_absolute_folders(task, case.values["model"].layer_with("tasks"), index))
             continue
         other = _key_with_other_settings(case, key, config)
@@ -79,7 +79,7 @@ def plan_task(case: Case, task: Task, config: AccuracyConfig) -> TaskPlan:
     info = lm_eval.info()
     if config.recording or config.against_build:
         return TaskPlan(task, key, lm_eval, info, None, None)
-    if file := find_baseline(key, config.baselines):
+    if file := find_baseline(key.path, config.baselines):
         baseline = read_baseline(file)
         plan = TaskPlan(task, key, lm_eval, info, baseline, file)
         lengths = {len(metric.items) for metric in baseline.metrics.values() if metric.items}

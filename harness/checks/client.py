@@ -1,29 +1,25 @@
 """Gets completions and prompt logprobs from a server, for the checks."""
 
 import json
-import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from harness.errors import HarnessError, require
 from harness.services import completions
 from harness.services.completions import CHAT, COMPLETIONS, Json
 from harness.services.endpoint import missing_capabilities
+from harness.services.metrics import Metrics
 from harness.services.server import Server
+from harness.services.threads import at_once
 
 # Prompt logprobs take tokens x vocabulary of device memory, for which vLLM reserves none.
 MAX_PROMPT_LOGPROBS = 1024
 
 Tokens = tuple[int, ...]
 Rank = int | None  # a DP rank; None leaves the choice to the server
-
-_MOST_AT_ONCE = 256  # threads
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -44,16 +40,6 @@ class Completion:
         return self.prompt + self.tokens
 
 
-def at_once(calls: Sequence[Callable[[], Result]]) -> list[Result]:
-    """Make the calls at the same time, and return their results in order."""
-    pool = ThreadPoolExecutor(_MOST_AT_ONCE)
-    try:
-        return [future.result() for future in [pool.submit(call) for call in calls]]
-    finally:
-        # After an interrupt, stopping the server ends the requests.
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 class CompletionClient:
     """Sends a check's requests. It caches prompt logprobs, so new weights need a new client."""
 
@@ -66,6 +52,10 @@ class CompletionClient:
 
     def tokenize(self, text: str) -> Tokens:
         return tuple(completions.tokenize(self.server, {"prompt": text}))
+
+    def tokenize_piece(self, text: str) -> Tokens:
+        """Return the tokens of a part of a text, with no BOS token before them."""
+        return tuple(completions.tokenize(self.server, {"prompt": text, "add_special_tokens": False}))
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         return str(self.server.post("/detokenize", {"model": self.server.name, "tokens": tokens})["prompt"])
@@ -202,7 +192,7 @@ class CompletionClient:
         """Return a Prometheus counter's value for each DP rank, or {} if the server keeps no statistics."""
         return self.metrics().by_rank(f"{name}_total")
 
-    def metrics(self) -> "Metrics":
+    def metrics(self) -> Metrics:
         """Return the server's statistics as they are now."""
         if "metrics" not in self.server.capabilities:
             return Metrics("")
@@ -211,26 +201,6 @@ class CompletionClient:
     def _complete(self, prompts: Sequence[object], rank: Rank, **options: object) -> list[Completion]:
         choices = completions.complete_batch(self.server, prompts, self._greedy | options, rank)
         return [join_pieces([choice], rank, "logprobs" in self._greedy) for choice in choices]
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """One reading of /metrics."""
-
-    text: str
-
-    def by_rank(self, name: str, label: str = "") -> dict[str, float]:
-        """Return a metric's sum for each DP rank, over the series that have ``label``, as in `a="b"`."""
-        totals: dict[str, float] = {}
-        for labels, engine, value in re.findall(
-            rf'^{name}{{(.*?\bengine="(\d+)".*)}} (\S+)$', self.text, re.M
-        ):
-            if label in labels:
-                totals[engine] = totals.get(engine, 0.0) + float(value)
-        return totals
-
-    def total(self, name: str, label: str = "") -> float:
-        return sum(self.by_rank(name, label).values())
 
 
 def join_pieces(pieces: Sequence[Json], rank: Rank, with_logprobs: bool = True) -> Completion:

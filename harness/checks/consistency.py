@@ -131,7 +131,7 @@ def _check_salt(workloads: Workloads, cached: Completion) -> None:
     before = client.metrics()
     client.generate([cached.prompt], 1, cached.rank, cache_salt=uuid.uuid4().hex)
     after = client.metrics()
-    hits, asked = (after.total(name) - before.total(name) for name in _CACHE_COUNTERS)
+    hits, asked = (after.since(before, name) for name in _CACHE_COUNTERS)
     require(
         not hits or asked > len(cached.prompt),  # then another client was served too
         f"A request with a new `cache_salt` got {hits:.0f} tokens from the prefix cache, which others wrote.",

@@ -10,14 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.checks.client import Completion, at_once
+from harness.checks.client import Completion
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.traffic import Reply, Streams, ValidRequest, answers_of, send_all
 from harness.checks.workloads import SINGLE_PROMPT, Workloads
 from harness.errors import Findings
-from harness.services import completions
 from harness.services.completions import COMPLETIONS, Json
 from harness.services.errors import RequestFailed
+from harness.services.threads import at_once
 
 _LENGTH = 6
 _MIN_TOKENS = 3
@@ -54,8 +54,8 @@ def check_endings(workloads: Workloads, measured: dict[str, Any]) -> None:
     # A parser may move a chat's text to other fields.
     if workloads.has_chat and not server.case.serve.get("reasoning-parser"):
         requests.append(replace(requests[0], name="a stop string in a chat", prompt=SINGLE_PROMPT))
-    split = {"prompt": _SPLIT_CHARACTERS, "add_special_tokens": False}
-    options = {"allowed_token_ids": completions.tokenize(server, split), "temperature": 2, "seed": 0}
+    split = list(workloads.client.tokenize_piece(_SPLIT_CHARACTERS))
+    options = {"allowed_token_ids": split, "temperature": 2, "seed": 0}
     unicode = [ValidRequest("parts of characters", prompt, {"max_tokens": _LENGTH, **options}, rank)]
     if "streaming" in server.capabilities:
         for group in (requests, unicode):
@@ -166,7 +166,7 @@ def _eos_tokens(workloads: Workloads) -> list[int]:
     tokens = []
     if name := _read_json(server.model_path / "tokenizer_config.json").get("eos_token"):
         text = name["content"] if isinstance(name, dict) else name
-        tokens = completions.tokenize(server, {"prompt": text, "add_special_tokens": False})
+        tokens = list(workloads.client.tokenize_piece(text))
     if len(tokens) != 1:
         return []
     if not any("generation-config" in option for option in server.case.serve):

@@ -11,17 +11,21 @@ from functools import partial
 from itertools import cycle, islice
 from typing import Any, TypeVar
 
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, Metrics, Tokens, at_once
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, Tokens
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
-from harness.errors import require
+from harness.errors import HarnessError, require
 from harness.services.completions import COMPLETIONS, complete
+from harness.services.endpoint import missing_capabilities
+from harness.services.metrics import Metrics
+from harness.services.threads import at_once
 
 _ANSWER_TOKENS = 12
 _FEWEST_REQUESTS = 4
 _COUNTER_SECONDS = 3.0  # an answer can arrive before the statistics of its step
 
 _TAKEN = "vllm:external_prefix_cache_hits_total"
+_FAILED = ("vllm:nixl_num_failed_transfers_total", "vllm:mooncake_num_failed_transfers_total")
 
 T = TypeVar("T")
 
@@ -29,9 +33,12 @@ T = TypeVar("T")
 def check_hand_off(workloads: Workloads, measured: dict[str, Any], not_judged: list[str]) -> None:
     """Check by the decoders' counters that they took new prompts from the prefillers, and computed none."""
     server, before = workloads.server, workloads.client.metrics()
-    if not before.by_rank(_TAKEN):
-        not_judged.append("whether the decoder takes the KV (its /metrics lack external_prefix_cache_hits)")
+    if server.engine.lacks("kv_transfer_counter"):
+        not_judged.append("whether the decoder takes the KV (this release does not count it)")
         return
+    if reason := missing_capabilities(server.case.roles.get("decode", server.case)).get("metrics"):
+        raise HarnessError(f"Only its counters show that the decoder takes the KV, and {reason}.")
+    require(before.by_rank(_TAKEN), f"The decoder's /metrics lack {_TAKEN}, so no transfer is proven.")
 
     def send(prompt: Tokens, options: dict[str, Any]) -> int:
         complete(server, COMPLETIONS, {"prompt": prompt, "max_tokens": 2, **options})
@@ -95,10 +102,6 @@ def _on_every_route(workloads: Workloads, send: Callable[[Tokens, dict[str, Any]
 
 def _moved(before: Metrics, after: Metrics) -> tuple[int, int, int]:
     """Return the tokens taken and computed, and the failed transfers. Older releases count only the first."""
-
-    def rise(name: str, label: str = "") -> int:
-        return round(after.total(name, label) - before.total(name, label))
-
-    computed = rise("vllm:prompt_tokens_by_source_total", 'source="local_compute"')
-    failed = rise("vllm:nixl_num_failed_transfers_total") + rise("vllm:mooncake_num_failed_transfers_total")
-    return rise(_TAKEN), computed, failed
+    computed = after.since(before, "vllm:prompt_tokens_by_source_total", 'source="local_compute"')
+    failed = sum(after.since(before, counter) for counter in _FAILED)
+    return after.since(before, _TAKEN), computed, failed

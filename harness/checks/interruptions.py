@@ -1,14 +1,13 @@
 """Checks on requests that are interrupted: abandoned by their client, preempted, or paused."""
 
 import math
-import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Metrics
+from harness.checks.client import MAX_PROMPT_LOGPROBS
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.sampling import most_top_logprobs, repetitive_prompt, require_allowed_tokens
 from harness.checks.traffic import Reply, Streams, ValidRequest, answers_of, send_all
@@ -16,6 +15,7 @@ from harness.checks.workloads import Workloads
 from harness.errors import require
 from harness.services.completions import COMPLETIONS, Json
 from harness.services.errors import RequestFailed
+from harness.services.metrics import Metrics
 
 _LENGTH = 10
 _LONGER = 6  # times, for another try if the requests had ended before they could be interrupted
@@ -161,10 +161,9 @@ def _preempt_by_filling(workloads: Workloads, oracle: LogprobComparator) -> floa
     """Send prompts that fill the cache to just below the ends of their blocks, so that answers cannot fit."""
     limits = workloads.limits
     before, _ = _settle(workloads)
-    found = re.search(r'^vllm:cache_config_info.*\bnum_gpu_blocks="(\d+)"', before.text, re.M)
-    if not found or int(found[1]) * limits.block_size > _MOST_FILLED:
+    blocks = int(before.cache_setting("num_gpu_blocks") or 0)
+    if not 0 < blocks * limits.block_size <= _MOST_FILLED:
         return 0
-    blocks = int(found[1])
     # The first answers must still run when the last prompt has been read.
     length = _LENGTH + blocks * limits.block_size // limits.max_num_batched_tokens
     if "speculation" in workloads.server.capabilities:
@@ -188,8 +187,7 @@ def _judge_preempted(
 ) -> float:
     """Check the answers, and return how many preemptions the server counted."""
     after, _ = _settle(workloads, _usage(before))
-    name = "vllm:num_preemptions_total"
-    count = after.total(name) - before.total(name)
+    count = after.since(before, "vllm:num_preemptions_total")
     _require_unharmed(workloads, oracle, replies, "after preemption" if count else "that could be preempted")
     require(
         _usage(after) <= _usage(before),

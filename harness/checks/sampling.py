@@ -12,7 +12,7 @@ from harness.checks.sampler import FALSE_ALARM, Pick, Trial, happens_too_often, 
 from harness.checks.traffic import Reply, ValidRequest, answers_of, send_all
 from harness.checks.workloads import SINGLE_PROMPT, Workloads
 from harness.errors import Findings, require
-from harness.services.completions import Json, score_prompts, tokenize
+from harness.services.completions import Json, score_prompts
 
 _TOP = 8  # logprobs of each step
 _MOST_TOP = 20  # vLLM's default limit
@@ -129,6 +129,9 @@ def mixed_requests(workloads: Workloads, length: int, first_seed: int = 0) -> li
         if name in _PENALTIES:
             options |= {"max_tokens": length, "logprobs": _MOST_TOP}
             prompt = repetitive_prompt(workloads)
+        if min(own.get("presence_penalty", 0), own.get("frequency_penalty", 0)) < 0:
+            # It favours repeats, so it shows only where the model would soon leave the pattern.
+            prompt = workloads.excerpt(0, 1) + tuple(words[:3]) * 2
         if name in _RANDOM and name != "temperature 1":
             options.setdefault("seed", first_seed + _SEED_STEP * number)
         options["logprobs"] = min(options["logprobs"], most_top)
@@ -201,7 +204,7 @@ def _requests_with_bad_words(workloads: Workloads) -> list[ValidRequest]:
         return []
     requests = []
     for word in _BAD_WORDS:
-        tokens = tokenize(workloads.server, {"prompt": word, "add_special_tokens": False})
+        tokens = workloads.client.tokenize_piece(word)
         options: Json = {"bad_words": [word], "logit_bias": dict.fromkeys(tokens, 100)}
         options |= {"temperature": 2, "max_tokens": 4 * len(tokens)}
         requests.append(ValidRequest("bad_words", SINGLE_PROMPT, options, workloads.ranks[-1]))

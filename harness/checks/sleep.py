@@ -226,7 +226,7 @@ def check_wake_is_refused(server: Server) -> None:
         server.post("/wake_up")
     except (RequestFailed, ServerFault) as failure:
         # The HTTP answer may be a bare 500, with the worker's message only in the log.
-        said = str(failure) + server.log.read_text(encoding="utf-8", errors="replace")
+        said = str(failure) + server.read_log()
         require(expected in said, f"Waking failed, but not with the guard's '{expected}': {failure}")
     else:
         raise AssertionError(f"The server woke with NZ weights. It must refuse with '{expected}'.")

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from harness.checks.client import Completion, CompletionClient, Rank, Tokens, at_once, join_pieces
+from harness.checks.client import Completion, CompletionClient, Rank, Tokens, join_pieces
 from harness.errors import require
 from harness.services.completions import CHAT, COMPLETIONS, Json, raise_if_aborted
 from harness.services.errors import EngineFailed, RequestFailed
+from harness.services.threads import at_once
 
 # vLLM fills in what a request leaves out from the model's generation_config.json.
 _NEUTRAL = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}

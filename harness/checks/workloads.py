@@ -10,11 +10,12 @@ from functools import cached_property, partial
 from itertools import pairwise
 
 from harness.checks import text
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens, at_once
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, Rank, Tokens
 from harness.engines.evidence import Limits
 from harness.services import completions
 from harness.services.errors import RequestFailed
 from harness.services.server import Server
+from harness.services.threads import at_once
 
 ANSWER_TOKENS = 6
 
@@ -66,8 +67,7 @@ class Workloads:
     @cached_property
     def words(self) -> dict[int, str]:
         """Return a few tokens of plain letters with their text, from which a check can build any answer."""
-        body = {"prompt": text.PLAIN_WORDS, "add_special_tokens": False}
-        tokens = list(dict.fromkeys(completions.tokenize(self.server, body)))
+        tokens = list(dict.fromkeys(self.client.tokenize_piece(text.PLAIN_WORDS)))
         # Behind another token, since some tokenizers drop the space that begins a text.
         calls = [partial(self.client.detokenize, [tokens[0], token]) for token in tokens]
         first = self.client.detokenize(tokens[:1])

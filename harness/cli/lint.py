@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from harness.engines.engine import versions_text
 from harness.errors import Finding, InputError, counted
 from harness.lint.files import LintReport, lint_project
 from harness.lint.fix import fix_settings
@@ -50,7 +51,7 @@ def _as_json(finding: Finding) -> dict[str, str | int]:
 
 def _lines(report: LintReport, fixed: list[Finding]) -> Iterator[str]:
     for name, facts in report.engines.items():
-        versions = ", ".join(f"{key} {value}" for key, value in facts.items())
+        versions = versions_text(facts)
         yield f"{name}: {versions}"
     yield from report.notes
     for finding in fixed + report.findings:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.cards.scheduler import Durations
 from harness.engines.detect import open_engine
-from harness.engines.engine import Engine
+from harness.engines.engine import Engine, versions_text
 from harness.engines.pair import example_launches
 from harness.errors import Finding, HarnessError, counted
 from harness.lint.files import findings_by_case
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         about = {"backend": engine.platform.name, "tier": arguments.tier, "stack": engine.describe()}
         print(json.dumps({**about, "card_hours": round(hours, 3), "cases": cases, "left_out": left_out}))
     else:
-        stack = ", ".join(f"{name} {value}" for name, value in engine.describe().items())
+        stack = versions_text(engine.describe())
         print(printable(f"The {arguments.tier} tier on the {engine.platform.name} backend ({stack})\n"))
         print(printable(_as_table(plan, seconds, findings)))
         print(f"\n{counted(len(plan.cases), 'case')}, about {hours:.2f} card-hours")

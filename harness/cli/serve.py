@@ -12,13 +12,13 @@ from harness.cards.scheduler import job_for
 from harness.config import new_run_folder
 from harness.engines.detect import open_engine
 from harness.engines.engine import Engine
-from harness.errors import HarnessError
 from harness.lint.files import findings_by_case
 from harness.log import logging_to
 from harness.matrix.case import Case
 from harness.matrix.loading import load_matrices
 from harness.planning.options import ENGINE_OPTIONS, declare, engine_options
 from harness.planning.planner import Planner
+from harness.preparation import complete_model, require_live_settings
 from harness.results.attempt import cleaner
 from harness.results.record import case_folder
 from harness.services.deployment import MAIN, Deployment, show_progress
@@ -39,8 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     # One launch gains nothing from a warm interpreter, and a debugger is better off without one.
     engine = open_engine(replace(engine_options(arguments), cold=True))
     case = Planner(load_matrices(arguments.matrix), engine, None).case(arguments.id)
-    if findings := findings_by_case(engine, [case]).get(case.id):
-        raise HarnessError("\n".join(f"{finding.place}: {finding.message}" for finding in findings))
+    require_live_settings(findings_by_case(engine, [case]).get(case.id, []))
     if arguments.print:
         print(launch_script(engine, case, lambda text: print(printable(text), file=sys.stderr)))
         return 0
@@ -58,7 +57,7 @@ def _serve(engine: Engine, case: Case, arguments: argparse.Namespace) -> int:
     with ExitStack() as stack:
         stack.enter_context(logging_to(folder, cleaner(case)))
         engine.prepare(progress)
-        engine.fetch_model(case, progress)
+        complete_model(case, engine.fetch_model(case, progress), engine)
         dispatcher = stack.enter_context(closing(Dispatcher(engine.platform, arguments.cards, progress)))
         lease = dispatcher.wait_for(job_for(case, engine, case.cards))
         starter = stack.enter_context(closing(Starter(engine)))

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from harness.diagnose.signatures import CHATTER, EXCEPTION, SIGNATURES, Kind, Role, Signature
 from harness.errors import HarnessError
 from harness.secrets import scrub
+from harness.terminal import without_colour
 
 _BLOCK_BYTES = 1 << 18
 _LINE_BYTES = 2000  # of a longer line, this much is read
@@ -30,7 +31,6 @@ _OTHER_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # 
 
 # torchcodec quotes an exception for each FFmpeg that it tried. vLLM then carries on without it.
 _QUOTED_ERRORS = re.compile(rb"\[start of (libtorchcodec loading traceback)\].*?\[end of \1\]", re.DOTALL)
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|(?<![\w.])\d[\d.]*|(?<!\w)/[\w./-]+")
 
 
@@ -223,4 +223,4 @@ def _shown(data: bytes) -> list[str]:
 
 
 def _decode(line: bytes) -> str:
-    return _COLOUR.sub("", line.decode(errors="replace")).rstrip()
+    return without_colour(line.decode(errors="replace")).rstrip()

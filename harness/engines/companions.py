@@ -8,6 +8,7 @@ from harness.errors import HarnessError
 from harness.interpreter import run_code
 from harness.matrix.case import Case
 from harness.matrix.features import Features, in_model_folder
+from harness.models.download import uses_modelscope
 
 _DOWNLOAD_SECONDS = 3600
 
@@ -46,9 +47,7 @@ def _fetch(source: str, case: Case, weights: Path, engine: Engine) -> Path:
             "Give an absolute path, a hub id, or a path that starts with $MODEL/."
         )
     env = {**os.environ, **case.env}
-    client = (
-        "modelscope" if env.get("VLLM_USE_MODELSCOPE", "").lower() in ("true", "1") else "huggingface_hub"
-    )
+    client = "modelscope" if uses_modelscope(env) else "huggingface_hub"
     if (client, source) not in _downloaded:
         try:
             found = run_code(

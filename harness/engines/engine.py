@@ -1,7 +1,7 @@
 """The interface of an engine: one build of vLLM, on one platform."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,11 @@ from harness.errors import Finding
 from harness.matrix.case import Case, Layer
 from harness.platforms.platform import Diagnosis, Options, Platform
 from harness.terminal import Progress
+
+
+def versions_text(versions: Mapping[str, str]) -> str:
+    """Return what `Engine.describe` gave, for a line of text."""
+    return ", ".join(f"{name} {value}" for name, value in versions.items())
 
 
 class Engine(ABC):

@@ -4,17 +4,18 @@ import copy
 import uuid
 from functools import partial
 
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient, at_once
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, CompletionClient
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import compare_document
 from harness.checks.workloads import ANSWER_TOKENS, Workloads
 from harness.errors import require
+from harness.features.requests import NO_EFFECT
 from harness.matrix.features import Features, in_model_folder
 from harness.references.data import Reference
+from harness.services.threads import at_once
 
 _BASE = "the base model"
 _SCORED_TOKENS = 256
-_NO_EFFECT = 1e-4  # the same request alone repeats its logprobs more closely than this
 _ROUNDS = 3  # requests for each model in the mixed batch
 _SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
@@ -50,7 +51,7 @@ def _check_alone(
     effect = oracle.diff(scores, _score(workloads, workloads.client))
     oracle.measured[f"the effect of {name}"] = effect.record()
     require(
-        effect.mean > _NO_EFFECT, f"The adapter {name} gives the base model's logprobs, so it is not applied."
+        effect.mean > NO_EFFECT, f"The adapter {name} gives the base model's logprobs, so it is not applied."
     )
     if effect.within_noise:
         oracle.not_judged.append(f"the adapter {name} (its effect is smaller than the noise)")

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from harness.checks.client import at_once
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import require
-from harness.features.requests import rise
 from harness.matrix.features import Features
+from harness.services.threads import at_once
 
 _BLOCKS = 3
 _LENGTH = 8  # of an answer
@@ -75,5 +74,5 @@ def _check_borders(workloads: Workloads, oracle: LogprobComparator, block: int, 
     before = client.metrics()
     send(", sent again")
     if workloads.limits.prefix_caching and blocks == _BLOCKS and before.by_rank(_HITS):
-        hits = oracle.measured["cached tokens"] = rise(before, client.metrics(), _HITS)
+        hits = oracle.measured["cached tokens"] = client.metrics().since(before, _HITS)
         require(hits, f"Prefix caching is on, yet {blocks} blocks of {block} tokens sent twice made no hit.")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from harness.checks import text
-from harness.checks.client import at_once
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import require
@@ -16,6 +15,7 @@ from harness.matrix.features import Features
 from harness.services import completions
 from harness.services.completions import CHAT, COMPLETIONS, Json
 from harness.services.errors import EngineFailed, RequestFailed
+from harness.services.threads import at_once
 
 _MOST_TOKENS = 28
 _END_OF_REASONING = "</think>"
@@ -156,10 +156,9 @@ def _try_schema(workloads: Workloads, schema: object, prompt: str) -> str:
 
 def _ending(workloads: Workloads, oracle: LogprobComparator) -> str | None:
     """Return what a prompt must end with, as vLLM applies a grammar only after the reasoning, or None."""
-    server = workloads.server
-    if not Features(server.case).reasoning:
+    if not Features(workloads.server.case).reasoning:
         return ""
-    if len(completions.tokenize(server, {"prompt": _END_OF_REASONING, "add_special_tokens": False})) > 1:
+    if len(workloads.client.tokenize_piece(_END_OF_REASONING)) > 1:
         oracle.not_judged.append(f"structured output (the model's reasoning has no {_END_OF_REASONING})")
         return None
     return f"<think>{_END_OF_REASONING}"

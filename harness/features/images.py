@@ -4,20 +4,19 @@ import uuid
 from dataclasses import replace
 from functools import partial
 
-from harness.checks.client import Metrics
 from harness.checks.logprobs import LogprobComparator, clamp_noise, noise_range
 from harness.checks.workloads import Workloads
 from harness.errors import require
-from harness.features.requests import PLAIN_SAMPLING, beside, rise
+from harness.features.requests import NO_EFFECT, PLAIN_SAMPLING, beside
 from harness.matrix.features import Features
 from harness.references.acceptance import common_start
 from harness.references.data import ImageAnswer, Reference
 from harness.references.images import ANSWER_TOKENS, SCORED_TOKENS, Question, questions
 from harness.services import completions
 from harness.services.completions import CHAT, Json
+from harness.services.metrics import Metrics
 
 _HITS = "vllm:mm_cache_hits_total"
-_NO_EFFECT = 1e-4  # the same request alone repeats its logprobs more closely than this
 
 
 def check_images(workloads: Workloads, oracle: LogprobComparator, reference: Reference | None) -> None:
@@ -40,7 +39,7 @@ def check_images(workloads: Workloads, oracle: LogprobComparator, reference: Ref
     effect = oracle.diff(batched[0].prompt_logprobs, batched[1].prompt_logprobs)
     oracle.measured["the effect of another image"] = effect.record()
     require(
-        effect.mean > _NO_EFFECT,
+        effect.mean > NO_EFFECT,
         "Two different images gave the same logprobs. The model does not see them, or a cache mixes them up.",
     )
     if expected:
@@ -113,5 +112,5 @@ def _require_hit(workloads: Workloads, oracle: LogprobComparator, before: Metric
     if not before.by_rank(_HITS):
         oracle.not_judged.append(f"hits of the image cache (this vLLM has no {_HITS})")
         return
-    hits = oracle.measured["cached images"] = rise(before, workloads.client.metrics(), _HITS)
+    hits = oracle.measured["cached images"] = workloads.client.metrics().since(before, _HITS)
     require(hits, f"The image cache is on, yet images that were sent twice did not move {_HITS}.")

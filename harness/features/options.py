@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from harness.checks import text
-from harness.checks.client import Tokens, at_once
+from harness.checks.client import Tokens
 from harness.checks.traffic import ValidRequest, answers_of, send_all
 from harness.checks.workloads import SINGLE_PROMPT, Workloads
 from harness.errors import Findings
 from harness.features.requests import PLAIN_SAMPLING, is_left_out
 from harness.matrix.features import Features
-from harness.services.completions import CHAT, COMPLETIONS, Json, complete, tokenize
+from harness.services.completions import CHAT, COMPLETIONS, Json, complete
 from harness.services.errors import RequestFailed
+from harness.services.threads import at_once
 
 _LENGTH = 24
 _BUDGETS = (3, 6, 9)
@@ -27,10 +28,6 @@ def check_options(workloads: Workloads, measured: Json) -> None:
         raise Findings(findings)
 
 
-def _tokens(workloads: Workloads, piece: str) -> Tokens:
-    return tuple(tokenize(workloads.server, {"prompt": piece, "add_special_tokens": False}))
-
-
 def _ask(workloads: Workloads, path: str, **options: object) -> Json:
     body = {**PLAIN_SAMPLING, "ignore_eos": True, "return_token_ids": True, **options}
     return complete(workloads.server, path, body, workloads.ranks[0])
@@ -43,7 +40,7 @@ def _ignored_in_completions(workloads: Workloads) -> Iterator[str]:
     if kept != prompt[-5:]:
         yield f"`truncate_prompt_tokens` 5 must keep the end of {prompt}, and kept {kept}."
     bare = tuple(ask(prompt=SINGLE_PROMPT, add_special_tokens=False)["choices"][0]["prompt_token_ids"])
-    if bare != _tokens(workloads, SINGLE_PROMPT):
+    if bare != workloads.client.tokenize_piece(SINGLE_PROMPT):
         yield f"With `add_special_tokens` false, the prompt {bare} is not the one that /tokenize gives."
 
 
@@ -86,7 +83,7 @@ def _banned_words(workloads: Workloads, measured: Json) -> Iterator[str]:
     replies = send_all(client, requests)
     # With so few tokens to choose from, the word comes up often. One mask at a time suits every release.
     for word in ("zqxj", "Q7#"):
-        run = _tokens(workloads, word)
+        run = workloads.client.tokenize_piece(word)
         if len(set(run)) > 1:
             confined: Json = {"max_tokens": 2 * _LENGTH, "bad_words": [word], "allowed_token_ids": run}
             request = ValidRequest("few tokens", SINGLE_PROMPT, confined | {"temperature": 2}, rank)
@@ -105,7 +102,7 @@ def _as_word(workloads: Workloads, run: Tokens) -> str:
     word = workloads.client.detokenize(run).lstrip()
     if not word:
         return ""
-    bare, spaced = _tokens(workloads, word), _tokens(workloads, f" {word}")
+    bare, spaced = workloads.client.tokenize_piece(word), workloads.client.tokenize_piece(f" {word}")
     if run == bare or (run == spaced and len(spaced) == len(bare) and spaced[0] != bare[0]):
         return word
     return ""
@@ -115,7 +112,7 @@ def _overrun_budgets(workloads: Workloads, measured: Json) -> Iterator[str]:
     case = workloads.server.case
     if not Features(case).reasoning or is_left_out(workloads, measured, "thinking_budget"):
         return
-    marks = _tokens(workloads, "<think>") + _tokens(workloads, "</think>")
+    marks = workloads.client.tokenize_piece("<think>") + workloads.client.tokenize_piece("</think>")
     if len(marks) != 2 or "reasoning-config" in case.serve:
         measured["thinking_budget"] = "left out: reasoning is not marked by <think> and </think>"
         return

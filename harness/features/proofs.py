@@ -1,15 +1,15 @@
 """Holds a server to the `proves:` of its case."""
 
-import re
 from collections.abc import Iterator
 
 from harness.checks.workloads import Workloads
 from harness.engines.evidence import worker_name
-from harness.errors import Findings
+from harness.errors import Findings, HarnessError
 from harness.matrix.case import Layer
 from harness.matrix.features import Features
 from harness.matrix.proofs import Proofs
-from harness.services.attached import AttachedServer, NotAvailable
+from harness.services.endpoint import missing_capabilities
+from harness.services.metrics import Metrics
 from harness.services.server import Server
 
 
@@ -25,13 +25,15 @@ def check_proofs(workloads: Workloads, not_judged: list[str]) -> None:
         for name, part in server.parts.items():
             if _is_for(layer, part.case.role):
                 where = f" ({name})" if part is not server else ""
-                missing += [
-                    lack + where for lack in (*_not_in_log(part, proofs), *_not_in_workers(part, proofs))
-                ]
-        if "metrics" in server.capabilities:
-            missing += _not_counted(server, proofs)
-        else:
+                for lack in (*_not_in_log(part, proofs), *_not_in_workers(part, proofs)):
+                    missing.append(lack + where)
+        if proofs.counter and "metrics" in server.capabilities:
+            missing += _not_counted(workloads.client.metrics(), proofs)
+        elif proofs.log or proofs.config or proofs.uses:
             not_judged += [f"the counter {name} (the case has no /metrics)" for name in proofs.counter]
+        else:
+            why = missing_capabilities(server.case)["metrics"]
+            raise HarnessError(f"{layer.place('proves')} has only counters, and {why}. Add another proof.")
         for lack in missing:
             findings.append(f"The server does not show what {layer.place('proves')} asks for: {lack}.")
     if findings:
@@ -46,21 +48,19 @@ def _is_for(layer: Layer, role: str) -> bool:
 
 
 def _not_in_log(server: Server, proofs: Proofs) -> Iterator[str]:
-    if proofs.log and isinstance(server, AttachedServer):
-        raise NotAvailable("it needs the log of the server behind --url")
-    log = server.log.read_text(encoding="utf-8", errors="replace") if proofs.log else ""
+    log = server.read_log() if proofs.log else ""
     for text in proofs.log:
         if text not in log:
             yield f"its log does not contain '{text}'"
 
 
-def _not_counted(server: Server, proofs: Proofs) -> Iterator[str]:
+def _not_counted(metrics: Metrics, proofs: Proofs) -> Iterator[str]:
     for name in proofs.counter:
         # Any counter may be named, also one that has no series for each DP rank.
-        values = re.findall(rf"^{re.escape(name)}(?:_total)?(?:{{.*}})? (\S+)$", server.get("/metrics"), re.M)
-        if not values:
+        series = metrics.series(name) + metrics.series(f"{name}_total")
+        if not series:
             yield f"/metrics has no counter {name}"
-        elif not any(map(float, values)):
+        elif not any(value for _, value in series):
             yield f"the counter {name} is still 0"
 
 

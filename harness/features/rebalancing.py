@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from harness.checks.client import CompletionClient, at_once
+from harness.checks.client import CompletionClient
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import require
 from harness.matrix.features import Features
+from harness.services.threads import at_once
 
 _STEPS = 32  # of each round of requests
 _SCORED_TOKENS = 256

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from harness.checks.client import Metrics, at_once
 from harness.checks.workloads import Workloads
+from harness.services.threads import at_once
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+NO_EFFECT = 1e-4  # the same request alone repeats its logprobs more closely than this
 
 # A checkpoint's generation_config.json would set these otherwise.
 PLAIN_SAMPLING = {"temperature": 0, "top_p": 1, "repetition_penalty": 1}
@@ -17,11 +19,6 @@ def beside(first: Callable[[], U], calls: Sequence[Callable[[], T]]) -> tuple[U,
     """Like `at_once`, with one more call whose result is of another kind."""
     results: list[Any] = at_once([first, *calls])
     return results[0], results[1:]
-
-
-def rise(before: Metrics, after: Metrics, counter: str, label: str = "") -> int:
-    """Return by how much a counter rose between two readings, on all DP ranks together."""
-    return round(after.total(counter, label) - before.total(counter, label))
 
 
 def is_left_out(workloads: Workloads, measured: dict[str, Any], feature: str) -> bool:

@@ -9,17 +9,18 @@ from weakref import WeakKeyDictionary
 
 from harness.accuracy.baselines import output_affecting_options
 from harness.checks import text
-from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, Tokens, at_once, join_pieces
+from harness.checks.client import MAX_PROMPT_LOGPROBS, Completion, Tokens, join_pieces
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import require
-from harness.features.requests import PLAIN_SAMPLING, rise
+from harness.features.requests import PLAIN_SAMPLING
 from harness.matrix.features import Features
 from harness.references import recorded
 from harness.references.acceptance import Acceptance, AcceptanceBaseline
 from harness.references.choice import Choice
 from harness.services import completions
 from harness.services.completions import Json
+from harness.services.threads import at_once
 
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
@@ -101,7 +102,7 @@ def check_verification(workloads: Workloads, oracle: LogprobComparator) -> None:
     # A batch that is all greedy takes another path through the rejection sampler than a mixed one.
     greedy = send(prompts[:4], greedy_options)
     beside, sampled = at_once([partial(send, prompts[4:8], greedy_options), partial(send, prompts, sampling)])
-    if not rise(before, workloads.client.metrics(), _DRAFTS):
+    if not workloads.client.metrics().since(before, _DRAFTS):
         oracle.not_judged.append("logprobs of drafted tokens (asking for them turned drafting off)")
 
     for answer in greedy + beside:
@@ -173,8 +174,8 @@ def _measure(workloads: Workloads, batches: Sequence[Sequence[Tokens]], salt: st
     after = workloads.client.metrics()
     accepted: list[int] = []
     while after.by_rank(_ACCEPTED, label := f'position="{len(accepted)}"'):
-        accepted.append(rise(before, after, _ACCEPTED, label))
-    return Acceptance(drafts=rise(before, after, _DRAFTS), accepted=accepted, answers=answers)
+        accepted.append(after.since(before, _ACCEPTED, label))
+    return Acceptance(drafts=after.since(before, _DRAFTS), accepted=accepted, answers=answers)
 
 
 def _require_accepted(

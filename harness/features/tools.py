@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, field
 from functools import partial
 
-from harness.checks.client import at_once
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import Workloads
 from harness.errors import require
@@ -13,6 +12,7 @@ from harness.features.requests import PLAIN_SAMPLING
 from harness.matrix.features import Features
 from harness.services import completions
 from harness.services.completions import CHAT, Json
+from harness.services.threads import at_once
 
 _NAME = "get_weather"
 _ARGUMENTS = {"city": "Oslo", "days": 3}

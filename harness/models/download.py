@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from harness.errors import HarnessError
@@ -95,6 +96,10 @@ def _download(hub_id: str, progress: Progress) -> Path:
     # The weights come last, so that a snapshot that has them has everything.
     hub.snapshot_download(hub_id, allow_patterns=names, ignore_patterns="*.safetensors")
     return Path(hub.snapshot_download(hub_id, allow_patterns=names))
+
+
+def uses_modelscope(env: Mapping[str, str]) -> bool:
+    return env.get("VLLM_USE_MODELSCOPE", "").lower() in ("true", "1")
 
 
 def fetch_from_modelscope(model_id: str, python: Path, progress: Progress) -> Path:

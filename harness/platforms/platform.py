@@ -82,8 +82,13 @@ class Platform(ABC):
 
     @property
     def chip(self) -> str | None:
-        """Return the chip that records, baselines and durations are kept under."""
+        """Return the chip that records and durations are kept under."""
         return EMULATED if self.emulated else self.soc
+
+    @property
+    def baseline_chip(self) -> str:
+        """Return the chip's name in a baseline's key, which is "cpu" where there is none."""
+        return self.chip or self.name
 
     @abstractmethod
     def cards(self) -> list[Card]:

@@ -10,7 +10,7 @@ import pytest
 
 from harness import log
 from harness.plugin import internals
-from harness.results.attempt import NOT_RUN
+from harness.results.record import NOT_RUN
 from harness.results.recorder import Recorder
 from harness.runner import Runner
 

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -62,7 +62,7 @@ class Acceptance(BaseModel):
                 yield f"{name} fell from {before:.2f} to {now:.2f} (tolerance {tolerance:.2f})"
 
 
-def common_start(one: list[int], other: list[int]) -> int:
+def common_start(one: Sequence[int], other: Sequence[int]) -> int:
     """Return for how many tokens two answers are the same."""
     for index, (ours, theirs) in enumerate(zip(one, other, strict=False)):
         if ours != theirs:

@@ -10,6 +10,7 @@ from pathlib import Path
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import measure_reference
 from harness.checks.workloads import Workloads
+from harness.engines.engine import versions_text
 from harness.errors import HarnessError
 from harness.matrix.case import Case
 from harness.matrix.features import Features
@@ -74,7 +75,7 @@ class References:
         """Return the best reference that can be had. Another case runs as a service of the deployment."""
         choice = self._best(case, deployment, starter)
         if Features(case).speculation:
-            chip = self._engine.platform.chip or self._engine.platform.name
+            chip = self._engine.platform.baseline_chip
             choice.acceptance = recorded.find_acceptance(
                 case, self._baselines, chip, recording=self._recording
             )
@@ -113,7 +114,7 @@ class References:
     def _record(self, workloads: Workloads, oracle: LogprobComparator) -> None:
         """Measure the server, and leave its figures for `baseline accept`."""
         server, emulated = workloads.server, self._engine.platform.emulated
-        stack = ", ".join(f"{name} {version}" for name, version in self._engine.describe().items())
+        stack = versions_text(self._engine.describe())
         own = measure_reference(workloads, f"recorded from {server.case.id} on {stack}")
         recorded.offer(server.case, own, server.folder, emulated=emulated, reroutes=oracle.reroutes)
 

@@ -1,9 +1,8 @@
 """The questions about images that both transformers and the server are asked."""
 
 import base64
+import io
 import random
-import struct
-import zlib
 from dataclasses import dataclass
 
 from harness.checks import text
@@ -40,16 +39,11 @@ def questions(most_images: int) -> list[Question]:
 
 def _picture(seed: int, width: int, height: int) -> str:
     """Return a PNG file of coloured tiles, in base64."""
+    from PIL import Image  # slow to import, and most runs have no image
+
     generator = random.Random(seed)
-    rows = b""
-    for _ in range(_TILES):
-        row = b"\0"  # no filter
-        for _ in range(_TILES):
-            colour = bytes(int(generator.random() * 256) for _ in "rgb")
-            row += colour * (width // _TILES)
-        rows += row * (height // _TILES)
-    header = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)  # RGB, with 8 bits for each
-    file = b"\x89PNG\r\n\x1a\n"
-    for kind, data in ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")):
-        file += struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-    return base64.b64encode(file).decode()
+    colours = bytes(int(generator.random() * 256) for _ in range(3 * _TILES**2))
+    tiles = Image.frombytes("RGB", (_TILES, _TILES), colours)
+    file = io.BytesIO()
+    tiles.resize((width, height), Image.Resampling.NEAREST).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

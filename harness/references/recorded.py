@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.accuracy.baselines import PACKAGED, output_affecting_options
+from harness.accuracy.baselines import find_baseline, output_affecting_options
 from harness.checks.degenerate import find_excess
 from harness.checks.logprobs import NOISE_RANGE, LogprobComparator, clamp_noise, noise_range
 from harness.checks.reference import compare_document
@@ -29,7 +29,7 @@ class Change:
 
 def find(case: Case, baselines: Path, *, emulated: bool = False) -> Reference | None:
     """Return the case's recorded reference. The emulated device and real ones never share one."""
-    path = _accepted(_name(case, emulated), baselines)
+    path = find_baseline(_name(case, emulated), baselines)
     if path is None:
         return None
     reference = Reference.load(path)
@@ -50,7 +50,7 @@ def offer(
 def find_acceptance(case: Case, baselines: Path, chip: str, *, recording: bool) -> AcceptanceFile:
     """Return the case's baseline of acceptance. One that is about to be replaced does not count."""
     name = acceptance.file_name(case, chip)
-    return AcceptanceFile(name, None if recording else _accepted(name, baselines), recording)
+    return AcceptanceFile(name, None if recording else find_baseline(name, baselines), recording)
 
 
 def offer_acceptance(baseline: AcceptanceBaseline, file: AcceptanceFile, case_folder: Path) -> None:
@@ -62,7 +62,7 @@ def changes(case_folder: Path, baselines: Path) -> list[Change]:
     found = []
     for name in _offered(case_folder):
         new = load(case_folder / _CANDIDATES / name)
-        old = _accepted(name, baselines)
+        old = find_baseline(name, baselines)
         words, differs = "none -> a first reference", False
         if isinstance(new, AcceptanceBaseline):
             words, differs = _compare_acceptance(new, old)
@@ -128,13 +128,6 @@ def _compare(new: Reference, old_path: Path, limits: tuple[float, float]) -> tup
 def _offered(case_folder: Path) -> list[Path]:
     folder = case_folder / _CANDIDATES
     return [file.relative_to(folder) for file in files_in(folder)]
-
-
-def _accepted(name: Path, baselines: Path) -> Path | None:
-    for folder in (baselines, PACKAGED):
-        if (folder / name).exists():
-            return folder / name
-    return None
 
 
 def _name(case: Case, emulated: bool) -> Path:

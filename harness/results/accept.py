@@ -141,7 +141,7 @@ def _add_baseline(proposal: Proposal, candidate: _Candidate) -> None:
     proposal.lines.append(f"{key.model}, {key.task}, {key.precision}, {key.chip} (from {candidate.case})")
     before: dict[str, Metric] = {}
     comparable, source = False, " (published)"
-    if file := find_baseline(key, proposal.folder):
+    if file := find_baseline(key.path, proposal.folder):
         old = read_baseline(file)
         before, comparable, source = old.metrics, _same_prompts(old, new), ""
         if not comparable:

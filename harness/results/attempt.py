@@ -8,13 +8,11 @@ from typing import Any, Literal
 from harness.accuracy.score import Score
 from harness.errors import Findings, HarnessError
 from harness.matrix.case import Case
-from harness.results.record import CheckResult
+from harness.results.record import NOT_RUN, CheckResult
 from harness.secrets import hide, secret_pattern
 from harness.services.errors import ServerFault
 from harness.speed.measurement import Measurement
 from harness.terminal import printable
-
-NOT_RUN = "not run, since earlier: "  # begins the message of each check after the one that lost the server
 
 _DEEPEST = 20  # a value in `measured` may hold itself
 

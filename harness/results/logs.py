@@ -12,13 +12,12 @@ from harness.diagnose.triage import Cause
 from harness.results.merged import Entry, Merged
 from harness.results.record import case_folder
 from harness.secrets import hide, secret_pattern
-from harness.terminal import printable
+from harness.terminal import printable, without_colour
 
 FOLDER = "logs"
 
 _CASE_FILES = ("*.log", "stacks.txt", "command.json")
 _OUR_PAGE = re.compile(r"[cr]\d+-\d+-.*\.html")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BLOCK_BYTES = 1 << 16
 _TAIL_LINES = 6
 _SHOWN_CHARACTERS = 500  # of a line, in the report's own page
@@ -99,7 +98,7 @@ class Logs:
         with source.open("rb") as log, path.open("w", encoding="utf-8", errors="replace") as page:
             page.write(_HEAD.format(title=html.escape(f"{name} of {owner}"), back=back))
             while block := log.read(_BLOCK_BYTES) + log.readline(_BLOCK_BYTES):
-                text = hide(self._secrets, _COLOUR.sub("", block.decode(errors="replace")))
+                text = hide(self._secrets, without_colour(block.decode(errors="replace")))
                 lines = text.removesuffix("\n").split("\n")
                 markup = html.escape(text, quote=False).split("\n")
                 if cause and cause.line and 0 < cause.line - lines_before <= len(lines):

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from harness.errors import HarnessError, counted
-from harness.results.record import FILE_NAME, CaseResult, CheckResult, Run, load_run
+from harness.results.record import FILE_NAME, NOT_RUN, CaseResult, CheckResult, Run, load_run
 from harness.results.verdict import CaseVerdict, RunVerdict, State, bad_checks, case_verdict, run_verdict
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
-
-_UNREACHED = "not run, since earlier: "  # how `NotJudged.after` begins its message
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -74,10 +72,7 @@ class Entry:
 
     @property
     def seconds(self) -> float:
-        """Return how long the case held its cards."""
-        if self.case.started and self.case.ended:
-            return self.case.ended - self.case.started
-        return 0.0
+        return self.case.seconds
 
     @cached_property
     def verdict(self) -> CaseVerdict:
@@ -94,7 +89,7 @@ class Entry:
     @property
     def unreached(self) -> list[CheckResult]:
         """Return the checks that did not run, since an earlier one lost the server."""
-        return [check for check in self.case.checks if check.message.startswith(_UNREACHED)]
+        return [check for check in self.case.checks if check.message.startswith(NOT_RUN)]
 
     @cached_property
     def bad_checks(self) -> list[CheckResult]:

@@ -18,6 +18,7 @@ FORMAT = 1
 FILE_NAME = "results.json"
 
 CASE_FILE_NAME = "result.json"
+NOT_RUN = "not run, since earlier: "  # begins the message of each check after the one that lost the server
 
 Outcome = Literal["passed", "failed", "error", "skipped"]
 
@@ -46,6 +47,13 @@ class CaseFacts(BaseModel):
     log: str | None = None  # relative to the run's folder
     cause: Cause | None = None
     retried_after: Cause | None = None
+
+    @property
+    def seconds(self) -> float:
+        """Return how long the case held its cards."""
+        if self.started and self.ended:
+            return self.ended - self.started
+        return 0.0
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

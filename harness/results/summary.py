@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from harness.engines.engine import Engine
+from harness.engines.engine import Engine, versions_text
 from harness.errors import counted
-from harness.results.attempt import NOT_RUN
-from harness.results.record import CaseResult, Run
+from harness.results.record import NOT_RUN, CaseResult, Run
 from harness.results.verdict import EMULATED_WARNING, STATES, bad_checks, case_verdict, run_verdict
 from harness.terminal import printable
 
@@ -22,7 +21,7 @@ class Line(NamedTuple):
 
 def header(cases: int, tier: str, engine: Engine) -> list[str]:
     """Return the lines that open a run."""
-    stack = ", ".join(f"{name} {value}" for name, value in engine.describe().items())
+    stack = versions_text(engine.describe())
     lines = [printable(f"npu-matrix: {counted(cases, 'case')} of the {tier} tier; {stack}")]
     if engine.platform.emulated:
         lines.append(EMULATED_WARNING)
@@ -32,7 +31,7 @@ def header(cases: int, tier: str, engine: Engine) -> list[str]:
 def case_headline(case: CaseResult) -> str:
     """Return the line that says how a case ended."""
     checks = counted(len(case.checks), "check")
-    return f"{case_verdict(case).state.upper():7} {case.id} ({checks}, {_seconds(case):.0f} s)"
+    return f"{case_verdict(case).state.upper():7} {case.id} ({checks}, {case.seconds:.0f} s)"
 
 
 def summary(run: Run, folder: Path) -> Iterator[Line]:
@@ -55,7 +54,7 @@ def summary(run: Run, folder: Path) -> Iterator[Line]:
     counts: Counter[str] = Counter(case_verdict(case).state for case in reached)
     counts["not reached"] = len(run.cases) - len(reached)
     tally = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
-    card_minutes = sum(_seconds(case) * len(case.cards) for case in run.cases) / 60
+    card_minutes = sum(case.seconds * len(case.cards) for case in run.cases) / 60
     yield Line(f"Cases: {tally}; {card_minutes:.1f} card-minutes. Record: {folder}")
     if not verdict.green:
         yield Line(f"RED: {verdict.line}", "red")
@@ -99,9 +98,3 @@ def _case_lines(case: CaseResult) -> Iterator[Line]:
 
 def _first_line(text: str) -> str:
     return text.partition("\n")[0]
-
-
-def _seconds(case: CaseResult) -> float:
-    if case.started and case.ended:
-        return case.ended - case.started
-    return 0.0

@@ -197,8 +197,8 @@ def full_durations(run: Run) -> dict[str, float]:
     seconds = {}
     for case in run.cases:
         typical = case_verdict(case).state == "passed" and not case.not_run and not run.recording
-        if typical and case.started and case.ended:
-            seconds[case.id] = round(case.ended - case.started, 2)
+        if typical and case.seconds:
+            seconds[case.id] = round(case.seconds, 2)
     return seconds
 
 

@@ -19,6 +19,7 @@ from harness.matrix.case import Case
 from harness.services.client import Client
 from harness.services.deployment import MAIN, Deployment
 from harness.services.errors import RequestFailed
+from harness.services.metrics import Metrics
 from harness.services.server import Server
 from harness.services.starter import Starter, begin_log, scratch_of
 from harness.services.tree import ProcessSpec, ProcessTree
@@ -27,7 +28,6 @@ _ANSWER_SECONDS = 10.0
 
 # Any other route may put the server to sleep, pause it, or change it in some other way.
 _HARMLESS = re.compile(r"/(v1/(models|(chat/)?completions)|(de)?tokenize|metrics|health|version|is_\w+)$")
-_REPORT = "npu_matrix_report"
 
 
 class NotAvailable(Exception):
@@ -67,20 +67,22 @@ class AttachedServer(Server):
         if self._has_probe:
             return super().limits
         serve = self.case.serve
-        metrics = self._client.peek("/metrics", _ANSWER_SECONDS) or ""
-        cache = dict(re.findall(r'(\w+)="([^"]*)"', "".join(re.findall(r"cache_config_info\{.*", metrics))))
+        metrics = Metrics(self._client.peek("/metrics", _ANSWER_SECONDS) or "")
         return Limits(
             max_model_len=self.get("/v1/models")["data"][0]["max_model_len"],
             max_num_seqs=serve.get("max-num-seqs", 256),
             max_num_batched_tokens=serve.get("max-num-batched-tokens", 2048),
-            block_size=int(cache.get("block_size", 128)),
-            prefix_caching=cache.get("enable_prefix_caching") == "True",
+            block_size=int(metrics.cache_setting("block_size") or 128),
+            prefix_caching=metrics.cache_setting("enable_prefix_caching") == "True",
             capture_sizes=serve.get("compilation-config", {}).get("cudagraph_capture_sizes", []),
         )
 
     @property
     def has_experts(self) -> bool:
         return super().has_experts if self._has_probe else self.case.model.experts != 0
+
+    def read_log(self) -> str:
+        raise NotAvailable("it needs the log of the server behind --url")
 
     def gather(self, method: str, *args: str) -> list[dict[str, Any]]:
         if not self._has_probe:
@@ -89,8 +91,7 @@ class AttachedServer(Server):
 
     def post(self, path: str, body: object = None, *, rank: int | None = None) -> Any:
         route = path.partition("?")[0]
-        only_reports = isinstance(body, dict) and _REPORT in body.get("args", ())
-        if not (self._may_control or only_reports or _HARMLESS.match(route)):
+        if not (self._may_control or _asks_for_report(route, body) or _HARMLESS.match(route)):
             raise NotAvailable(f"it would call {route} on the server behind --url. --may-control allows that")
         with _needing_route(route):
             return super().post(path, body, rank=rank)
@@ -98,6 +99,12 @@ class AttachedServer(Server):
     def get(self, path: str) -> Any:
         with _needing_route(path):
             return super().get(path)
+
+
+def _asks_for_report(route: str, body: Any) -> bool:
+    if route != "/collective_rpc" or not isinstance(body, dict) or body.get("method") != "npu_matrix_gather":
+        return False
+    return list(body.get("args", ()))[1:] == ["npu_matrix_report"]
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from harness.services.blame import Ending
 from harness.services.errors import ServerFault
 from harness.services.process import ServerProcess
 from harness.services.server import Server
+from harness.services.threads import in_threads
 from harness.services.tree import ProcessTree
 from harness.services.watchdog import LogTail
 from harness.terminal import printable
@@ -212,11 +213,7 @@ class Pair(Server):
         if self.case.roles[PREFILL].graph != "eager":
             for number in range(len(self._rank_names(PREFILL))):
                 requests.append({**common, "prompt_logprobs": 0, _ROUTE_FIELD: [number, 0]})
-        pool = ThreadPoolExecutor(len(requests))
-        try:
-            list(pool.map(self._require_token, requests))
-        finally:
-            pool.shutdown(wait=False)  # after an interrupt, stopping the server ends the requests
+        in_threads(self._require_token, requests)
 
     def _last_words(self) -> str:
         for side in self._sides:

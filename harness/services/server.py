@@ -90,6 +90,9 @@ class Server(Endpoint):
     def is_healthy(self) -> bool:
         return self._client.peek("/health", PEEK_SECONDS) is not None
 
+    def read_log(self) -> str:
+        return self.log.read_text(encoding="utf-8", errors="replace")
+
     def rpc(self, method: str, *args: str) -> list[Any]:
         """Call a method of every worker. vLLM hands back the results of DP rank 0's workers only."""
         answer = self.post("/collective_rpc", {"method": method, "args": args})

@@ -12,6 +12,7 @@ from harness.checks.logprobs import LogprobComparator
 from harness.checks.reference import compare_document, measure_noise, scored_positions
 from harness.checks.workloads import Workloads
 from harness.errors import Findings, HarnessError
+from harness.references.acceptance import common_start
 from harness.services.server import Server
 from harness.speed.builds import OTHER, Builds, OtherBuildError
 from harness.speed.config import SpeedConfig
@@ -139,7 +140,8 @@ class BuildComparison:
         expected: list[float] = []
         answers = client.generate(prompts, len(theirs.answers[0].tokens), rank)
         for answer, twin in zip(answers, theirs.answers, strict=True):
-            length = _comparable(answer.tokens, twin.tokens)
+            # Rounding may pick another token at some point. Later logprobs then have another context.
+            length = common_start(answer.tokens, twin.tokens) + 1
             ours += answer.logprobs[:length]
             expected += twin.logprobs[:length]
         advice = "The document agrees, so decode steps look wrong."
@@ -160,11 +162,3 @@ class BuildComparison:
             race.judge(self._results, self._not_judged)
         finally:
             self._other.builds.stop(OTHER)
-
-
-def _comparable(ours: Tokens, theirs: Tokens) -> int:
-    """Return how many logprobs have the same context: rounding may pick another token at some point."""
-    for position, (one, other) in enumerate(zip(ours, theirs, strict=True)):
-        if one != other:
-            return position + 1
-    return len(ours)

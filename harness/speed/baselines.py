@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
 
-from harness.accuracy.baselines import FORMAT, PACKAGED, file_name, read_versioned
+from harness.accuracy.baselines import FORMAT, file_name, find_baseline, read_versioned
 from harness.documents import Schema, yaml_text
 from harness.files import write_atomically
 from harness.matrix.benchmarks import Benchmark
@@ -73,7 +73,5 @@ def read_speed_baseline(file: Path) -> SpeedBaseline:
 
 def find_speed_baseline(key: SpeedKey, folder: Path) -> SpeedBaseline | None:
     """Return the case's baseline in `folder`, or else the packaged one. It may be of another launch."""
-    for root in (folder, PACKAGED):
-        if (root / key.path).exists():
-            return read_speed_baseline(root / key.path)
-    return None
+    file = find_baseline(key.path, folder)
+    return read_speed_baseline(file) if file else None

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,7 +58,7 @@ def count_work(workloads: Workloads, prompts: Sequence[Tokens]) -> Counts:
     repeats: dict[Metric, list[int]] = {}
     queued = False
     for seconds in _QUEUE_SECONDS:
-        before = _read_counters(server)
+        before = _read_counters(workloads)
         # The salt keeps one repeat from finding the blocks of another in the prefix cache.
         options = {"max_tokens": _OUTPUT_TOKENS, "temperature": 0, "ignore_eos": True}
         salted = {**options, "cache_salt": uuid.uuid4().hex}
@@ -71,14 +70,14 @@ def count_work(workloads: Workloads, prompts: Sequence[Tokens]) -> Counts:
             time.sleep(seconds)
             server.post("/resume")
         answer.result()
-        for metric, total in _read_counters(server).items():
+        for metric, total in _read_counters(workloads).items():
             repeats.setdefault(metric, []).append(total - before.get(metric, 0))
     # Where requests reach their engine at any time, or any engine, its batches never repeat.
     if server.case.roles or (server.case.parallel.dp > 1 and not workloads.pinned):
         repeats.pop("steps", None)
         repeats.pop("preemptions", None)
     digest = hashlib.sha256(repr(list(prompts)).encode()).hexdigest()[:12]
-    return Counts(prompts=digest, queued=queued, repeats=repeats, kv_cache_tokens=_kv_cache_tokens(server))
+    return Counts(prompts=digest, queued=queued, repeats=repeats, kv_cache_tokens=_kv_cache_tokens(workloads))
 
 
 def fixed_prompts(workloads: Workloads) -> list[Tokens]:
@@ -106,21 +105,19 @@ def _pause(server: Server) -> bool:
     return True
 
 
-def _read_counters(server: Server) -> dict[Metric, int]:
-    text = server.get("/metrics")
+def _read_counters(workloads: Workloads) -> dict[Metric, int]:
+    metrics = workloads.client.metrics()
     totals = {}
     for metric, name in _COUNTERS.items():
-        if values := re.findall(rf"^{name}{{.*}} (\S+)$", text, re.M):
-            totals[metric] = round(sum(map(float, values)))
+        if series := metrics.series(name):
+            totals[metric] = round(sum(value for _, value in series))
     return totals
 
 
-def _kv_cache_tokens(server: Server) -> int | None:
-    info = re.search(r"^vllm:cache_config_info{.*}", server.get("/metrics"), re.M)
-    sizes = dict(re.findall(r'(\w+)="(\d+)"', info[0] if info else ""))
-    if "num_gpu_blocks" in sizes and "block_size" in sizes:
-        return int(sizes["num_gpu_blocks"]) * int(sizes["block_size"])
-    return None
+def _kv_cache_tokens(workloads: Workloads) -> int | None:
+    metrics = workloads.client.metrics()
+    blocks = int(metrics.cache_setting("num_gpu_blocks") or 0)
+    return blocks * int(metrics.cache_setting("block_size") or 0) or None
 
 
 def compare_counts(

@@ -5,13 +5,10 @@ import os
 import random
 import time
 import uuid
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean, median
-from typing import TypeVar
 
 import psutil
 
@@ -20,6 +17,7 @@ from harness.errors import HarnessError
 from harness.matrix.benchmarks import Benchmark
 from harness.services.completions import COMPLETIONS, complete_batch
 from harness.services.server import Server
+from harness.services.threads import in_threads
 from harness.speed.measurement import Metric
 
 _PREFILL_BATCHES = (1, 4)
@@ -36,8 +34,6 @@ _BUSIEST_CLIENT = 0.9  # of one core, which is all that Python's threads can use
 _FIXED_LENGTH = {"temperature": 0, "ignore_eos": True}
 
 Figures = dict[Metric, float]
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -89,7 +85,7 @@ class LoadGenerator:
         if len(batches) == 1:
             send(batches[0])
         else:
-            in_threads(send, batches, len(batches))
+            in_threads(send, batches)
         return time.perf_counter() - began
 
     def benchmark(self, server: Server, benchmark: Benchmark) -> Figures:
@@ -177,15 +173,6 @@ def _require_length(workload: str, tokens: int, wanted: int) -> None:
         raise HarnessError(
             f"A request of {workload} got {tokens} of its {wanted} tokens, so its time would mean nothing."
         )
-
-
-def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-    """Return the function's result for each item. After an error, the items not yet begun are dropped."""
-    pool = ThreadPoolExecutor(threads)
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # stopping the server ends the requests under way
 
 
 class OutsideLoad:

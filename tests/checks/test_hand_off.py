@@ -4,7 +4,8 @@ import pytest
 
 from harness.api import check_hand_off, check_transferred_kv
 from harness.checks import hand_off
-from harness.testing import FakeServer
+from harness.errors import HarnessError
+from harness.testing import FakeServer, make_case
 
 SAMPLES = {
     "taken": 'vllm:external_prefix_cache_hits_total{engine="0"}',
@@ -61,8 +62,15 @@ def test_a_decoder_that_does_not_take_the_kv_fails(count, words):
         run(FakePair(count))
 
 
-def test_an_engine_without_the_counter_is_not_judged():
-    measured, [reason] = run(FakePair(None, samples={}))
+def test_a_missing_counter_is_excused_only_in_a_release_that_has_none():
+    pair = FakePair(None, samples={})
+    with pytest.raises(AssertionError, match="no transfer is proven"):
+        run(pair)
+    pair.case = make_case(serve={"disable-log-stats": True})
+    with pytest.raises(HarnessError, match="`disable-log-stats` turns"):
+        run(pair)
+    pair.engine.lacks = lambda feature: feature == "kv_transfer_counter"
+    measured, [reason] = run(pair)
     assert (measured, "whether the decoder takes the KV" in reason) == ({}, True)
 
 

@@ -72,11 +72,6 @@ def test_the_relay_speaks_the_connectors_protocol(published):
     assert "metaserver" in connector(published, "mooncake_layerwise_connector")
 
 
-def test_the_decoder_counts_the_tokens_that_it_takes(published):
-    counts = '"vllm:external_prefix_cache_hits"' in published.text("vllm/v1/metrics/loggers.py")
-    assert counts == (str(published.release) != "0.11.0")
-
-
 def test_its_proxies_take_the_usual_arguments(published):
     for name in ("load_balance_proxy_server_example", "load_balance_proxy_layerwise_server_example"):
         script = published.text(f"examples/disaggregated_prefill_v1/{name}.py")

@@ -47,6 +47,18 @@ def test_what_the_server_shows_passes(tmp_path):
     assert Features(prove(tmp_path, proofs).case).unproven == []
 
 
+def test_a_counter_alone_proves_nothing_where_there_are_no_metrics(tmp_path):
+    def check(proofs):
+        server = Proving(case_with(tmp_path, f"{{serve: {{disable-log-stats: true}}, proves: {proofs}}}"))
+        not_judged = []
+        check_proofs(server.check_fixtures()[0], not_judged)
+        return not_judged
+
+    assert check("{counter: fast, uses: FastOp}") == ["the counter fast (the case has no /metrics)"]
+    with pytest.raises(HarnessError, match=r"matrix\.yaml:6 has only counters, and `disable-log-stats`"):
+        check("{counter: fast}")
+
+
 def test_each_missing_proof_is_a_finding_with_its_place(tmp_path):
     counters = "['vllm:prefix_cache_hits', nothing]"
     with pytest.raises(Findings) as raised:

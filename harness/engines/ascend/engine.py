@@ -28,7 +28,7 @@ from harness.interpreter import Installation
 from harness.lint.settings.ascend import lint_ascend
 from harness.matrix.case import Case, Layer
 from harness.matrix.models import Model
-from harness.models.download import fetch_from_modelscope, fetch_weights
+from harness.models.download import fetch_from_modelscope, fetch_weights, uses_modelscope
 from harness.platforms.ascend import AscendPlatform
 from harness.platforms.platform import Diagnosis, Options
 from harness.terminal import Progress
@@ -108,8 +108,7 @@ class AscendEngine(Engine):
     def fetch_model(self, case: Case, progress: Progress) -> Path:
         model = case.model
         if model.source not in self._fetched:
-            hub_switch = {**os.environ, **case.env}.get("VLLM_USE_MODELSCOPE", "")
-            if hub_switch.lower() in ("true", "1") and not Path(model.source).is_absolute():
+            if uses_modelscope({**os.environ, **case.env}) and not Path(model.source).is_absolute():
                 self._fetched[model.source] = fetch_from_modelscope(model.source, self.python, progress)
             else:
                 self._fetched[model.source] = fetch_weights(model.source, progress)

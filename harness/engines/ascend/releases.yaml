@@ -138,6 +138,11 @@ features:
     releases: ">=0.25"
     source: vllm/entrypoints/openai/chat_completion/protocol.py
     has: data\.pop\("tool_calls"
+  kv_transfer_counter:
+    says: /metrics counts the tokens that a KV connector delivered
+    releases: ">=0.12"
+    source: vllm/v1/metrics/loggers.py
+    has: '"vllm:external_prefix_cache_hits"'
   nnodes:
     says: One DP rank can span hosts
     releases: ">=0.12"

@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.cards.dispatcher import Dispatcher
 from harness.cards.leases import Lease
 from harness.cards.scheduler import job_for
+from harness.engines.companions import fetch_companions
 from harness.engines.launch import Node, PairPart
 from harness.errors import HarnessError
 from harness.matrix.case import Case
@@ -33,7 +34,7 @@ class Follower:
     def follow(self, case: Case, card_limit: int | None) -> None:
         """Joins only once it has the model and its cards, so that a launch never waits for them."""
         self._engine.prepare(self._progress)
-        self._engine.fetch_model(case, self._progress)
+        fetch_companions(case, self._engine.fetch_model(case, self._progress), self._engine)
         with ExitStack() as held:
             dispatcher = held.enter_context(
                 closing(Dispatcher(self._engine.platform, card_limit, self._progress))
