@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import get_args
 
 from harness.accuracy import lint as accuracy
 from harness.accuracy.baselines import read_baseline
@@ -176,10 +177,14 @@ def _lint_waivers(report: LintReport, matrices: list[Matrix], *, all_read: bool)
 
 
 def _lint_baselines(report: LintReport, folder: Path) -> None:
+    from harness.speed.baselines import Kind, read_speed_baseline  # it imports requests too
+
     for file in yaml_files(folder):
         report.files.add(file)
         with report.catch_finding():
-            expected = folder / read_baseline(file).key.path
+            is_of_speed = file.parent.name in get_args(Kind)
+            baseline = read_speed_baseline(file) if is_of_speed else read_baseline(file)
+            expected = folder / baseline.key.path
             if file != expected:
                 cause = f"no run finds this baseline here. Move it to {expected}, which is what its key says."
                 raise InputError(Place(file, 1), cause, "key")

@@ -231,6 +231,17 @@ def test_every_other_file_that_a_run_reads_is_read(project):
     ]
 
 
+@pytest.mark.parametrize("kind", ["benchmarks", "counters"])
+def test_a_speed_baseline_is_read_as_one(project, kind):
+    text = f"format: 1\nkey: {{kind: {kind}, model: toy, case: toy_tp1, chip: A2, launch: abc}}\n"
+    name = f"fixtures/baselines/toy/{kind}/toy_tp1-A2.yaml"
+    assert project({name: text}) == []
+    ((_, line, message),) = project({name: text + "seconds_to_start: [soon]"})
+    assert line == 3 and "number" in message
+    ((_, _, message),) = project({name: text.replace("A2", "A3")})
+    assert "toy_tp1-A3.yaml" in message
+
+
 def test_each_matrix_is_planned_for_every_tier(project):
     never = HEAD + "  parallel: tp2\ninclude: {parallel: tp1_ep}"
     weekly = HEAD + "cover: {weekly: each}\nenv: {A: %d}"
