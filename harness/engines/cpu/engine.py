@@ -160,6 +160,9 @@ class CpuEngine(Engine):
             # Or glibc hands each freed tensor back to the kernel, and the next one is paged in anew.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
             "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+            # Or oneDNN keeps a bfloat16 kernel for each new batch size, which looks like a leak for long.
+            "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+            "LRU_CACHE_CAPACITY": "128",
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             # Inductor keys its cache by the traced graph, so it is safe to keep. vLLM's own is keyed by
