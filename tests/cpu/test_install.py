@@ -88,6 +88,8 @@ def test_too_little_disk_is_told(uv_calls, monkeypatch):
 
 def test_uv_trusts_the_systems_certificates(monkeypatch):
     """By the variable that the installed uv documents, so that a private CA works."""
+    for name in [name for name in os.environ if name.startswith("UV_")]:
+        monkeypatch.delenv(name)
     calls = []
     run = subprocess.run
     monkeypatch.setattr(subprocess, "run", lambda command, env, **_: calls.append(env) or run(["true"]))
