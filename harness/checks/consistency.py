@@ -8,6 +8,7 @@ from harness.checks.client import Completion
 from harness.checks.logprobs import LogprobComparator
 from harness.checks.workloads import ANSWER_TOKENS, SINGLE_PROMPT, Workloads
 from harness.errors import HarnessError, require
+from harness.matrix.features import Features
 from harness.services.errors import RequestFailed
 
 _RANK_PROMPT_TOKENS = 64
@@ -98,10 +99,9 @@ def check_prefix_cache(workloads: Workloads, oracle: LogprobComparator) -> None:
     """Check a prompt whose beginning is cached, and that the cache was really hit."""
     client, limits, rank = workloads.client, workloads.limits, workloads.ranks[0]
     case = workloads.server.case.roles.get("prefill", workloads.server.case)
-    serve = case.serve
     block = limits.block_size
     # The scheduler's block spans the ranks of context parallelism.
-    block *= int(serve.get("decode-context-parallel-size") or 1) * case.parallel.pcp
+    block *= Features(case).dcp * case.parallel.pcp
     # EAGLE and MTP drop the last block that matched, so they need two for a hit.
     shared = workloads.excerpt(3, min(2 * block, len(workloads.document) - 8))
     needed = 2 * block if "speculation" in workloads.server.capabilities else block

@@ -7,6 +7,7 @@ import re
 from importlib.metadata import distribution
 from pathlib import Path
 
+from harness.engines.emulated.sources import VLLM_PINS
 from harness.errors import HarnessError
 from harness.folders import PYPROJECT, Folders, own_folders
 
@@ -16,8 +17,6 @@ _REFERENCE = re.compile(r"([\w.-]+/[\w.-]+)@([\w./+-]+)", re.ASCII)
 _GITHUB_URL = re.compile(r"github\.com[:/]([\w.-]+/[\w.-]+?)(\.git)?/?$")
 _MATRICES = {"ascend": ("ascend.yaml", "emulated.yaml"), "cpu": ("cpu.yaml",)}
 _IGNORED = ("/results/", "/report/")
-# The emulator's vLLM follows them, so its cache must too.
-_VLLM_PINS = (".github/vllm-release-tag.commit", "Dockerfile")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +100,8 @@ def _files(folders: Folders, backend: str, reference: str) -> list[tuple[Path, s
         "repository": repository,
         "revision": revision,
         "release": named_release(release_data().assumed).version.base_version,
-        "vllm_pins": [name for name in _VLLM_PINS if project == "vllm-ascend" and Path(name).is_file()],
+        # The emulator's vLLM follows these files, so its cache must too.
+        "vllm_pins": [name for name in VLLM_PINS if project == "vllm-ascend" and Path(name).is_file()],
     }
     files = [(folders.baselines / ".gitkeep", "")]  # git keeps no empty folder
     for file, name in templates.items():

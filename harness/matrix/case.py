@@ -69,9 +69,7 @@ class Value:
     parsed: Any  # a Model, a Parallel, or the label
     layers: tuple[Layer, ...] = ()
     covered: bool = True  # False for a value that only an `include` names
-    by_role: dict[str, Any] = field(
-        default_factory=dict
-    )  # each role's `parsed`, for p_eager_d_acl and the like
+    by_role: dict[str, Any] = field(default_factory=dict)  # each role's `parsed`, as for p_eager_d_acl
 
     def is_named(self, text: str) -> bool:
         """Return whether the text is this value's label, or its part of a case ID."""

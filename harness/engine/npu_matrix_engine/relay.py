@@ -353,9 +353,8 @@ async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 async def application(config: Json) -> web.Application:
     # No connection is kept: vLLM closes one without notice when it is idle, and after some refusals.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    session = aiohttp.ClientSession(
-        connector=connector, timeout=aiohttp.ClientTimeout()
-    )  # the harness has them
+    no_timeout = aiohttp.ClientTimeout()  # the harness keeps the deadlines
+    session = aiohttp.ClientSession(connector=connector, timeout=no_timeout)
     app = web.Application(client_max_size=1 << 30)
     app.router.add_route("*", "/{path:.*}", Relay(session, config).answer)
     app.on_cleanup.append(lambda _: session.close())

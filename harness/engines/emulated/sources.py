@@ -8,11 +8,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.engines.ascend.installation import checkout_version
 from harness.engines.environments import uv_settings
 from harness.errors import HarnessError
 
 # Where a tree names its vLLM: newer trees in the first, and all of them in the second.
-_VLLM_PINS = {
+VLLM_PINS = {
     ".github/vllm-release-tag.commit": r"^v?(\d[\w.]*)",
     "Dockerfile": r"^ARG VLLM_TAG=v?(\d[\w.]*)",
 }
@@ -25,16 +26,16 @@ class PluginTree:
     root: Path
 
     def vllm_version(self) -> str:
-        for name, pattern in _VLLM_PINS.items():
+        for name, pattern in VLLM_PINS.items():
             if version := self._search(name, pattern):
                 return version
         raise HarnessError(
-            f"Cannot tell which vLLM {self.root} needs: no release is named in {' or '.join(_VLLM_PINS)}."
+            f"Cannot tell which vLLM {self.root} needs: no release is named in {' or '.join(VLLM_PINS)}."
         )
 
     def version(self) -> str:
         """Return its own version. A checkout that was never built has none."""
-        return self._search("vllm_ascend/_version.py", r"""^__version__ =.*['"](.+)['"]""") or "0.dev0"
+        return checkout_version(self.root / "vllm_ascend") or "0.dev0"
 
     def transformers_requirement(self) -> str:
         return self._search("requirements.txt", r"^(transformers[<>=!][^\s#]*)") or "transformers"
