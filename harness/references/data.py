@@ -33,11 +33,12 @@ class Stored(BaseModel):
     def load(cls: type[S], path: Path) -> S:
         try:
             return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
-        except (OSError, UnicodeError, ValidationError) as error:
-            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-            raise HarnessError(
-                f"{path} is not a reference: {cause}. Delete it to have it made again."
-            ) from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+        except (OSError, UnicodeError) as error:
+            cause = str(error)
+        raise HarnessError(f"{path} cannot be read: {cause}. Restore it from git, or delete it.")
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json() + "\n")

@@ -25,8 +25,11 @@ def test_a_recorded_reference_counts_once_accepted_and_only_for_its_precision(tm
     [file] = recorded.accept(tmp_path, baselines)
     assert recorded.find(case, baselines).logprobs == good.logprobs
     assert recorded.find(make_case(model={"quantization": "fp8"}), baselines) is None
+    file.write_text('{"format": 2}')
+    with pytest.raises(HarnessError, match=r"cannot be read: format: "):
+        recorded.find(case, baselines)
     file.write_text("<<<<<<< HEAD")
-    with pytest.raises(HarnessError, match=r"logprobs-float32\.json is not a reference"):
+    with pytest.raises(HarnessError, match=r"logprobs-float32\.json cannot be read"):
         recorded.find(case, baselines)
     [change] = recorded.changes(tmp_path, baselines)
     assert change.differs and "cannot be read" in change.description
