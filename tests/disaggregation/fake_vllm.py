@@ -47,7 +47,10 @@ class Handler(BaseHTTPRequestHandler):
             choice["stop_reason"] = "recomputed"
         usage = {"prompt_tokens": 2, "completion_tokens": 1, "total_tokens": 3}
         if body.get("stream"):
-            events = [{"choices": [choice]}, {"choices": [], "usage": usage}]
+            events = [
+                {"id": request_id, "choices": [choice]},
+                {"id": request_id, "choices": [], "usage": usage},
+            ]
             lines = [*(json.dumps(event, separators=",:") for event in events), "[DONE]"]
             return self.answer("".join(f"data: {line}\n\n" for line in lines), kind="text/event-stream")
         reply = {"choices": [choice], "usage": usage}

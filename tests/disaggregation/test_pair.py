@@ -113,6 +113,7 @@ def test_the_streams_of_several_prompts_become_one(pair):
     choices = [json.loads(event)["choices"][0] for event in events]
     assert sorted((choice["index"], choice["text"]) for choice in choices) == [(0, "a!"), (1, "b!")]
     assert (json.loads(usage)["usage"]["total_tokens"], done) == (6, "[DONE]")
+    assert len({json.loads(event)["id"] for event in [*events, usage]}) == 1
 
 
 @pytest.mark.parametrize("options", [{"prompt_logprobs": 0}, {"echo": True, "logprobs": 1}])

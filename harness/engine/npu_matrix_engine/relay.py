@@ -308,6 +308,7 @@ async def _stream(
     await response.prepare(request)
     totals: list[Json] = []  # the last event of each reply, if the request asks for its usage
     done = []
+    stream_id = _new_id()  # each reply has its own, and a client expects one
 
     async def send(data: bytes) -> None:
         await response.write(b"data: " + data + b"\n\n")
@@ -325,7 +326,7 @@ async def _stream(
             else:
                 for choice in event.get("choices", ()):
                     choice["index"] = index
-                await send(json.dumps(event).encode())
+                await send(json.dumps({**event, "id": stream_id}).encode())
 
     with contextlib.suppress(ConnectionError):  # the client has left
         try:
@@ -334,7 +335,7 @@ async def _stream(
             await send(_error(502, f"The stream of a server of the pair broke off: {error}"))
         if totals:
             usage = _sum_usage([event["usage"] for event in totals], copies)
-            await send(json.dumps({**totals[0], "usage": usage}).encode())
+            await send(json.dumps({**totals[0], "id": stream_id, "usage": usage}).encode())
         if len(done) == len(replies):
             await send(b"[DONE]")
     return response
