@@ -29,7 +29,8 @@ from harness.terminal import Progress
 _SCRATCH_VARIABLES = ("TMPDIR", "VLLM_RPC_BASE_PATH", "NPU_MATRIX_SCRATCH")
 
 # Never inherited: they differ between the processes of a run, or would give all its servers one port.
-_DROPPED = ("COLUMNS", "LINES", "VLLM_PORT", "VLLM_API_KEY", *_SCRATCH_VARIABLES)
+# With CI set, torch turns some warnings into errors, and a case that passes at a desk could not start.
+_DROPPED = ("COLUMNS", "LINES", "VLLM_PORT", "VLLM_API_KEY", "CI", *_SCRATCH_VARIABLES)
 
 
 def engine_environment(inherited: Mapping[str, str], launch: Launch) -> dict[str, str]:
