@@ -1,11 +1,13 @@
-"""The module that stands for the `vllm` command."""
+"""What a server starts with: its variables, and the module that stands for the `vllm` command."""
 
 import gc
 import os
 import subprocess
 import sys
 
+from harness.engines.launch import Launch
 from harness.files import ENGINE_PATH, write_atomically
+from harness.services.starter import engine_environment
 
 FAKE_VLLM = """
 import gc, multiprocessing, sys
@@ -32,3 +34,10 @@ def test_each_process_collects_garbage_seldom_only_until_its_plugins_load(tmp_pa
     command = [sys.executable, "-m", "npu_matrix_engine.vllm_main", "serve"]
     output = subprocess.check_output(command, env=env, text=True, timeout=60)
     assert output.splitlines() == ["serve True True", "child True True"]
+
+
+def test_a_server_gets_ci_only_from_its_case():
+    inherited = {"CI": "true", "HF_HOME": "/models"}
+    env = engine_environment(inherited, Launch((), {}))
+    assert "CI" not in env and env["HF_HOME"] == "/models"
+    assert engine_environment(inherited, Launch((), {"CI": "1"}))["CI"] == "1"
