@@ -158,6 +158,7 @@ def _collected(pool: Pool, cases: list[Case], request: jobs.ShardRequest) -> dic
     """Return the names of the checks that a shard would run, by the IDs of the cases that have any."""
     collector, said = _Collector(), io.StringIO()
     words = ["--collect-only", "-qq", f"--tier={request.tier}", *request.options]
+    words += ["-p", "no:unraisableexception"]  # no test runs, and its garbage collections are slow
     words += to_argv(argparse.Namespace(**asdict(commits.pool_options(pool))), *ENGINE_OPTIONS)
     words += [f"--case={case.id}" for case in cases]
     if request.recording:
